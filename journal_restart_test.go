@@ -255,6 +255,22 @@ func TestJournalUnderAnEarlierClockKeepsTheLastUseOfAReusedID(t *testing.T) {
 	})
 }
 
+func TestJournalOpensAfterOneIDWasReusedThousandsOfTimes(t *testing.T) {
+	afterEveryStop(t, func(t *testing.T) journaled {
+		q := openJournal(t, memfs.New(), payq.Config{Retention: time.Minute})
+		for range 3100 {
+			time.Sleep(5 * time.Minute)
+			q.submit("reused")
+			q.complete("reused")
+		}
+		return q
+	}, func(t *testing.T, fs *memfs.FS) {
+		q := openJournal(t, fs, payq.Config{})
+		assert.ErrorIs(t, q.Submit(t.Context(), journalPayment("reused")), payq.ErrDuplicate)
+		assert.Equal(t, 1, q.stats().Remembered)
+	})
+}
+
 func TestJournalGenerationsRiseAcrossRestartsUnderAFallingClock(t *testing.T) {
 	for name, stop := range journalStops {
 		t.Run(name, func(t *testing.T) {

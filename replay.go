@@ -3,6 +3,7 @@ package payq
 import (
 	"cmp"
 	"fmt"
+	"math"
 
 	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/spec"
@@ -78,10 +79,11 @@ func (r *replay) submit(d *decoder) error {
 	return r.attach(draft.shard, e, st)
 }
 
-// vacate makes way for an id. One that is still remembered had been forgotten,
-// under a later clock than this.
+// vacate makes way for an id by dropping its earlier use, which the queue had
+// forgotten when it accepted the id again. The search ignores forget times, so
+// that the uses of one id don't pile up in the index.
 func (r *replay) vacate(s *shard, hash idset.Hash, id string) error {
-	ref := s.ids.Find(hash, id, int64(r.now))
+	ref := s.ids.Find(hash, id, math.MinInt64)
 	if _, unfinished := ref.Slot(); unfinished {
 		return fmt.Errorf("payment %q is accepted twice", id)
 	}

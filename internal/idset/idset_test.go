@@ -82,7 +82,7 @@ func TestSetAgreesWithAMapWhileItGrowsAndShrinks(t *testing.T) {
 }
 
 func TestIDsWithOneHashStayApart(t *testing.T) {
-	ids := numberedIDs(100)
+	ids := numberedIDs(2 * maxSegmentWords)
 	var set Set
 	set.Init(NewHasher(), NewReserve(), ids)
 	for slot, id := range ids {
@@ -100,6 +100,7 @@ func TestIDsWithOneHashStayApart(t *testing.T) {
 			assert.EqualValues(t, slot, set.Finished(ref).Fingerprint)
 		}
 	}
+	assert.LessOrEqual(t, len(set.index.directory.Load().routes), 4, "equal hashes must not blow up the directory")
 }
 
 func TestForgettingEveryIDGivesAllMemoryBack(t *testing.T) {

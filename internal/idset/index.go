@@ -55,11 +55,11 @@ func (x *index) reset(g *segment) {
 func (x *index) insert(w word) {
 	g := x.segmentOf(w.hash())
 	g.put(w)
-	if int(g.count) < len(g.lines)*(lineWords/4*3) {
+	if int(g.count) < g.capacity() {
 		return
 	}
 	if len(g.lines) < maxSegmentLines {
-		x.resizeOnly(2 * len(g.lines))
+		x.resize(w.hash(), 2*len(g.lines))
 	} else {
 		x.split(w.hash())
 	}
@@ -80,15 +80,20 @@ func (x *index) remove(w word) {
 		g = x.segmentOf(w.hash())
 	}
 	if g.depth == 0 && len(g.lines) > 1 && int(g.count) < len(g.lines) {
-		x.resizeOnly(len(g.lines) / 2)
+		x.resize(w.hash(), len(g.lines)/2)
 	}
 }
 
-// resizeOnly replaces the index's only segment.
-func (x *index) resizeOnly(lines int) {
-	g := &segment{lines: make([]line, lines)}
-	g.putAll(x.segmentOf(0))
-	x.reset(g)
+// resize replaces h's segment with one of another length.
+func (x *index) resize(h Hash, lines int) {
+	old := x.segmentOf(h)
+	g := &segment{lines: make([]line, lines), depth: old.depth}
+	g.putAll(old)
+	if g.depth == 0 {
+		x.reset(g)
+	} else {
+		x.assign(h, g)
+	}
 }
 
 // split moves the upper half of the hashes in h's segment to a new one.
@@ -103,8 +108,20 @@ func (x *index) split(h Hash) {
 	}
 	low.depth++
 	upper := &segment{lines: x.reserve.segment(), depth: low.depth}
-	x.assign(h|1<<(hashBits-low.depth), upper)
+	if len(low.lines) > len(upper.lines) {
+		upper.lines = make([]line, len(low.lines))
+	}
+	bit := Hash(1) << (hashBits - low.depth)
+	x.assign(h|bit, upper)
 	low.shareWith(upper)
+
+	// No split separates equal hashes, and splitting again and again would double
+	// the directory each time. So a half that is still crowded grows instead.
+	for _, h := range [...]Hash{h &^ bit, h | bit} {
+		if g := x.segmentOf(h); int(g.count) > g.capacity()/4*3 {
+			x.resize(h, 2*len(g.lines))
+		}
+	}
 }
 
 // merge joins h's segment with the one it was split from, if both are sparse.

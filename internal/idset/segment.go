@@ -44,7 +44,7 @@ func (l *line) delete(cell int) {
 // A segment holds the hashes that share their first depth bits, and is at most
 // three quarters full. A word is in its home line, or past full lines only.
 type segment struct {
-	lines []line // a power of two long; shorter than the maximum only at depth 0
+	lines []line // a power of two long: maxSegmentLines, but fewer in a small set and more under equal hashes
 	count int32
 	depth uint8
 }
@@ -55,6 +55,9 @@ func home(h Hash, lines int) int {
 	const goldenRatio = 0x9E3779B1
 	return int(uint32(h)*goldenRatio>>(32-segmentBits)) & (lines - 1)
 }
+
+// capacity is the number of words at which the segment must grow or split.
+func (g *segment) capacity() int { return len(g.lines) * lineWords / 4 * 3 }
 
 func (g *segment) home(h Hash) int { return home(h, len(g.lines)) }
 
