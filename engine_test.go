@@ -5,12 +5,16 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
 	"github.com/payq/payq/internal/spec"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // queueOf returns an audited queue of one shard, with this many payments ready.
 func queueOf(t *testing.T, payments int) *Queue {
@@ -19,7 +23,7 @@ func queueOf(t *testing.T, payments int) *Queue {
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		assert.NoError(t, q.Close())
-		assert.NoError(t, Audit(q))
+		assert.NoError(t, q.audit())
 	})
 	for i := range payments {
 		require.NoError(t, q.Submit(t.Context(), Payment{ID: fmt.Sprint("pay_", i), Amount: 1}))
@@ -100,7 +104,7 @@ func TestBatchKeepsItsOrderWhereShardsShareABucket(t *testing.T) {
 	stats, err := q.Stats(t.Context())
 	require.NoError(t, err)
 	assert.Equal(t, ids, stats.Ready)
-	assert.NoError(t, Audit(q))
+	assert.NoError(t, q.audit())
 }
 
 func TestListEndsWhileItsLoopSubmitsMore(t *testing.T) {
@@ -114,4 +118,24 @@ func TestListEndsWhileItsLoopSubmitsMore(t *testing.T) {
 		require.Less(t, listed, 2*payments)
 	}
 	assert.GreaterOrEqual(t, listed, payments)
+}
+
+func TestHotStructuresKeepToCacheLines(t *testing.T) {
+	if unsafe.Sizeof(uintptr(0)) != 8 {
+		t.Skip("the padding is laid out for 64 bits")
+	}
+	const line = unsafe.Sizeof(cacheLine{})
+	q, err := New(Config{Shards: 7})
+	require.NoError(t, err)
+	defer func() { require.NoError(t, q.Close()) }()
+
+	assert.Equal(t, 2*line, unsafe.Sizeof(entry{}))
+	assert.Equal(t, line, unsafe.Sizeof(cursor{}))
+	assert.Equal(t, line, unsafe.Sizeof(stripe{}))
+	assert.Zero(t, uintptr(unsafe.Pointer(q.cursors))%line)
+	for _, s := range q.shards {
+		assert.Zero(t, uintptr(unsafe.Pointer(&s.mu))%line, "what is read without the lock has a line to itself")
+		b := slab{}
+		assert.Zero(t, uintptr(unsafe.Pointer(b.alloc()))%line)
+	}
 }

@@ -95,7 +95,7 @@ func TestJournalWithABitFlippedInAnyByteIsCorruptAndUnchanged(t *testing.T) {
 		for offset := range data {
 			data[offset] ^= 1 << (offset % 8)
 			fs := memfs.FromFiles(files)
-			_, err := payq.OpenWith(journalDir, payq.Config{Shards: 1}, journal.Options{FS: fs})
+			_, err := engine.Open(journalDir, payq.Config{Shards: 1}, journal.Options{FS: fs})
 			require.ErrorIs(t, err, payq.ErrCorrupt, "%s at %d", name, offset)
 			require.ErrorContains(t, err, name+" at offset ")
 			require.True(t, maps.EqualFunc(files, fs.Files(), bytes.Equal))

@@ -82,7 +82,7 @@ func TestJournalWithASenselessRecordIsCorrupt(t *testing.T) {
 	for name, test := range senselessRecords {
 		t.Run(name, func(t *testing.T) {
 			openJournal(t, journalOf(t, test.records[:len(test.records)-1]), payq.Config{})
-			_, err := payq.OpenWith(journalDir, payq.Config{}, journal.Options{FS: journalOf(t, test.records)})
+			_, err := engine.Open(journalDir, payq.Config{}, journal.Options{FS: journalOf(t, test.records)})
 			require.ErrorIs(t, err, payq.ErrCorrupt)
 			assert.NotErrorIs(t, err, payq.ErrInvalid)
 			assert.ErrorContains(t, err, journalSegment+" at offset")
@@ -110,7 +110,7 @@ func FuzzReplay(f *testing.F) {
 		atClock(t, 10*time.Minute, func(t *testing.T) {
 			fs := journalOf(t, strings.Split(string(data), separator))
 			files, before := fs.Files(), allocatedBytes()
-			opened, err := payq.OpenWith(journalDir, payq.Config{Shards: 2}, journal.Options{FS: fs})
+			opened, err := engine.Open(journalDir, payq.Config{Shards: 2}, journal.Options{FS: fs})
 			assert.Less(t, allocatedBytes()-before, uint64(4<<20+100*len(data)))
 			if err != nil {
 				require.ErrorIs(t, err, payq.ErrCorrupt)

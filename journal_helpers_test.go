@@ -45,7 +45,7 @@ type journaled struct {
 func adoptJournal(t *testing.T, q *payq.Queue, fs *memfs.FS) journaled {
 	t.Cleanup(func() {
 		assert.NoError(t, q.Close())
-		assert.NoError(t, payq.Audit(q))
+		assert.NoError(t, engine.Audit(q))
 	})
 	return journaled{q, t, fs}
 }
@@ -53,7 +53,7 @@ func adoptJournal(t *testing.T, q *payq.Queue, fs *memfs.FS) journaled {
 func openJournalWith(t *testing.T, fs *memfs.FS, cfg payq.Config, opts journal.Options) journaled {
 	t.Helper()
 	opts.FS = fs
-	q, err := payq.OpenWith(journalDir, cfg, opts)
+	q, err := engine.Open(journalDir, cfg, opts)
 	require.NoError(t, err)
 	return adoptJournal(t, q, fs)
 }
@@ -92,7 +92,7 @@ var journalStops = map[string]func(journaled) *memfs.FS{
 func compacted(t *testing.T, fs *memfs.FS) *memfs.FS {
 	t.Helper()
 	fs = memfs.FromFiles(fs.Files())
-	require.NoError(t, payq.Compact(journalDir, fs))
+	require.NoError(t, compact(journalDir, fs))
 	return fs
 }
 

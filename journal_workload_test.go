@@ -203,7 +203,7 @@ func (w *workload) run(fs *memfs.FS, p *progress) error {
 	opts.FS = fs
 	seconds := len(scripts[0].calls) / w.rounds
 	for round := range w.rounds {
-		q, err := payq.OpenWith(journalDir, workloadConfig, opts)
+		q, err := engine.Open(journalDir, workloadConfig, opts)
 		if err != nil {
 			return err
 		}
@@ -264,7 +264,7 @@ func restarted(s payq.Status, now time.Time) payq.Status {
 // caller was last promised, or as a call since then left it.
 func (w *workload) check(t *testing.T, c wreck, shards int) {
 	atClock(t, time.Duration(c.second)*time.Second, func(t *testing.T) {
-		recovered, err := payq.OpenWith(journalDir, payq.Config{Shards: shards}, journal.Options{FS: c.fs, SegmentBytes: 4 << 10})
+		recovered, err := engine.Open(journalDir, payq.Config{Shards: shards}, journal.Options{FS: c.fs, SegmentBytes: 4 << 10})
 		require.NoError(t, err, c.cause)
 		q, now := adoptJournal(t, recovered, c.fs), time.Now().UTC()
 		for id := range w.states[0] {

@@ -65,7 +65,7 @@ func (q weighed) requireEmptied(peak int64) {
 	q.t.Logf("the heap grew by %d bytes, and %d are left", peak, left)
 	require.Greater(q.t, peak, int64(5*leftoverBytes), "too small a load to show a leak")
 	require.Less(q.t, left, int64(leftoverBytes))
-	require.NoError(q.t, payq.Audit(q.Queue))
+	require.NoError(q.t, engine.Audit(q.Queue))
 	stats, err := q.Stats(q.t.Context())
 	require.NoError(q.t, err)
 	require.Zero(q.t, stats.Ready+stats.Delayed+stats.Blocked+stats.InFlight+stats.Dead+stats.Remembered)
@@ -157,6 +157,6 @@ func TestWaitersThatGiveUpLeaveNothingBehind(t *testing.T) {
 			require.ErrorIs(t, err, context.DeadlineExceeded)
 		}
 		require.Less(t, q.growth(), int64(leftoverBytes))
-		require.NoError(t, payq.Audit(q.Queue))
+		require.NoError(t, engine.Audit(q.Queue))
 	})
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/payq/payq/internal/queuetest"
 )
 
-func auditQueue(q queuetest.Queue) error { return payq.Audit(q.(*payq.Queue)) }
+func auditQueue(q queuetest.Queue) error { return engine.Audit(q.(*payq.Queue)) }
 
 func memoryBackend(shards int) queuetest.Backend {
 	return queuetest.Backend{
@@ -31,7 +31,7 @@ func onRealFiles(t *testing.T) opener {
 // onMemoryFiles keeps the files small, so that most tests run beside rotations and compactions.
 func onMemoryFiles(*testing.T) opener {
 	opts := journal.Options{FS: memfs.New(), SegmentBytes: 4 << 10, SlackBytes: 8 << 10}
-	return func(cfg payq.Config) (*payq.Queue, error) { return payq.OpenWith("queue", cfg, opts) }
+	return func(cfg payq.Config) (*payq.Queue, error) { return engine.Open("queue", cfg, opts) }
 }
 
 func journalBackend(shards int, newJournal func(*testing.T) opener) queuetest.Backend {

@@ -4,22 +4,21 @@ import (
 	"errors"
 	"fmt"
 	"math/bits"
-	"testing"
-
-	"go.uber.org/goleak"
 
 	"github.com/payq/payq/internal/journal"
+	"github.com/payq/payq/internal/testhook"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-// OpenWith is Open with a choice of filesystem and sizes.
-func OpenWith(dir string, cfg Config, opts journal.Options) (*Queue, error) {
-	return open(dir, cfg, opts)
+func init() {
+	testhook.Registered = testhook.Engine[Config, *Queue]{
+		Open:    open,
+		Audit:   (*Queue).audit,
+		NewFold: func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, newClock())) },
+	}
 }
 
-// Audit checks the invariants of a queue on which no call is under way.
-func Audit(q *Queue) error {
+// audit checks the invariants of a queue on which no call is running. Only tests call it.
+func (q *Queue) audit() error {
 	a := audit{q: q}
 	unfinished, members := 0, 0
 	for _, s := range q.shards {

@@ -1,20 +1,24 @@
-package payq
+package payq_test
 
 import (
 	"errors"
 	"strings"
 
+	"github.com/payq/payq"
 	"github.com/payq/payq/internal/journal"
+	"github.com/payq/payq/internal/testhook"
 )
 
-// Compact replaces a stopped journal's records with a snapshot, as its queue might
+var engine = testhook.Registered.(testhook.Engine[payq.Config, *payq.Queue])
+
+// compact replaces a stopped journal's records with a snapshot, as its queue might
 // have done just before it stopped. A journal that wasn't sealed stays so.
-func Compact(dir string, fs journal.FS) error {
+func compact(dir string, fs journal.FS) error {
 	frozen := &freezingFS{FS: fs}
 	log, clean, err := journal.Open(dir, journal.Options{
 		FS:         frozen,
 		SlackBytes: 1,
-		NewFold:    func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, newClock())) },
+		NewFold:    engine.NewFold,
 	}, func([]byte) error { return nil })
 	if err != nil {
 		return err
