@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/bits"
 
+	"github.com/payq/payq/internal/clock"
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/testhook"
 )
@@ -13,7 +14,7 @@ func init() {
 	testhook.Registered = testhook.Engine[Config, *Queue]{
 		Open:    open,
 		Audit:   (*Queue).audit,
-		NewFold: func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, newClock())) },
+		NewFold: func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, clock.New())) },
 	}
 }
 
@@ -32,7 +33,7 @@ func (q *Queue) audit() error {
 	}
 	a.check(members == 0, "%d more payments have a group than groups have members", members)
 	a.check(q.cfg.Capacity == 0 || q.unfinished.Load() == int64(unfinished), "Capacity counts %d of %d", q.unfinished.Load(), unfinished)
-	a.check(q.waiters.receiving.Load() == 0 && q.waiters.inGroups.Load() == 0, "a waiter is still listed")
+	a.check(q.receivers.Len()+q.groupReceivers.Len()+q.idleWaiters.Len() == 0, "a waiter is still listed")
 	return errors.Join(a.faults...)
 }
 
@@ -53,7 +54,7 @@ func (a *audit) shard(s *shard) (members int) {
 		for _, p := range s.slab.pages {
 			p.each(state, func(e *entry) {
 				counts[state]++
-				found, _ := s.find(e.id, a.q.clock.now())
+				found, _ := s.find(e.id, a.q.clock.Now())
 				a.check(found == e && s.slab.at(e.slot) == e && a.q.shardOf(e.id) == s, "%q is not where its id leads", e.id)
 				a.check(state != StateBlocked || e.member != nil, "%q is blocked without a group", e.id)
 				if e.member != nil {
@@ -65,18 +66,26 @@ func (a *audit) shard(s *shard) (members int) {
 	a.check(counts == s.counts, "shard %d counts %v and holds %v", s.number, s.counts, counts)
 	a.slab(&s.slab, counts)
 
-	for rank, list := range s.ready {
-		list.each(&s.slab, func(e *entry) {
-			collected[e.state]++
-			a.check(e.state == StateReady && e.priority.rank() == rank, "%q is on the wrong ready list", e.id)
-			a.check(e.slot == list.tail || slot(s.slab.at(e.next).place) == e.slot, "the link back to %q is broken", e.id)
-		})
-		a.check((list.head != 0) == (s.readyRanks.Load()&a.q.ranks.Load()&(1<<rank) != 0), "shard %d misreports priority %d", s.number, rank)
+	rank := 0
+	s.ready.each(&s.slab, func(e *entry) {
+		collected[e.state]++
+		for s.ready.lists[rank].head == 0 {
+			rank++
+		}
+		a.check(e.state == StateReady && e.priority.rank() == rank, "%q is on the wrong ready list", e.id)
+		if e.slot == s.ready.lists[rank].tail {
+			rank++
+		} else {
+			a.check(s.slab.at(e.next).previous() == e.slot, "the link back to %q is broken", e.id)
+		}
+	})
+	for rank, list := range s.ready.lists {
+		a.check((list.head != 0) == (s.ready.has(rank) && a.q.ranksInUse.Load()&(1<<rank) != 0), "shard %d misreports priority %d", s.number, rank)
 	}
 	for state, heap := range map[State]timerHeap{StateInFlight: s.leases, StateDelayed: s.delays} {
 		for i, t := range heap {
 			collected[t.entry.state]++
-			a.check(t.entry.state == state && t.entry.at == t.at && int(t.entry.place) == i, "%q and its timer disagree", t.entry.id)
+			a.check(t.entry.state == state && t.entry.at == t.at && t.entry.heapIndex() == i, "%q and its timer disagree", t.entry.id)
 			a.check(!t.before(heap[(i-1)/2]), "%q is out of order in its heap", t.entry.id)
 		}
 	}
@@ -85,7 +94,7 @@ func (a *audit) shard(s *shard) (members int) {
 	a.check(s.due.Load() <= int64(s.nextTimer().at), "shard %d would miss a timer", s.number)
 	a.check(a.q.sweeper.due.Load() <= s.due.Load(), "the sweeper would miss a timer of shard %d", s.number)
 	a.check(int64(s.forgetAt) <= s.ids.NextForget(), "shard %d would keep forgotten ids", s.number)
-	a.check(s.readied == 0, "shard %d owes wake-ups", s.number)
+	a.check(s.newlyReady == 0, "shard %d owes wake-ups", s.number)
 	return members
 }
 

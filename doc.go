@@ -1,12 +1,28 @@
 // Package payq is a sharded payment queue with visibility timeouts.
 //
-// An accepted payment is never lost, is leased to one consumer at a time, and
-// is acknowledged at most once. An id is accepted once, and a receipt is good
-// only while its lease is live.
+// An accepted payment is never lost, is leased to one consumer at a time, and is
+// acknowledged at most once. Its ID is accepted only once.
 //
-// Delivery is at least once: a consumer can charge a card and then die before
-// it acknowledges. So send the payment's ID to the provider as its idempotency
-// key.
+// # Leases, receipts and groups
+//
+// A receive doesn't remove a payment. It gives the consumer a lease: the sole
+// right to process that payment until a deadline, which the visibility timeout
+// sets. If the consumer hasn't acknowledged the payment by then, the lease expires
+// and the payment is delivered again.
+//
+// A receipt is the proof of one lease. Every delivery has a new [Receipt], and
+// [Queue.Ack] and its siblings succeed only while that receipt's lease is live. A
+// consumer that is too slow gets [ErrStaleReceipt], and changes nothing.
+//
+// A group is a set of payments that must be processed one at a time and in order,
+// such as those of one account. Only its oldest unfinished payment, called the head,
+// can be delivered. The others are blocked until the head is completed or canceled.
+//
+// Delivery is at least once, because a consumer can charge a card and then die
+// before it acknowledges. So send the payment's ID to the provider as its
+// idempotency key.
+//
+// # Where to start
 //
 // [New] makes a [Queue] in memory, and [Open] makes the same queue with a
 // journal, so that it outlives its process. [ConcurrentPaymentQueue] is a

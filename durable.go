@@ -3,6 +3,7 @@ package payq
 import (
 	"sync/atomic"
 
+	"github.com/payq/payq/internal/clock"
 	"github.com/payq/payq/internal/journal"
 )
 
@@ -26,11 +27,11 @@ func open(dir string, cfg Config, opts journal.Options) (*Queue, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := newQueue(cfg, newClock())
+	q := newQueue(cfg, clock.New())
 	opts.NewFold = func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, q.clock)) }
 	opts.OnFailure = func(err error) {
 		q.failure.Store(&err)
-		q.refuse(err)
+		q.stop(err)
 	}
 	r := newReplay(q)
 	log, clean, err := journal.Open(dir, opts, r.Apply)
@@ -39,7 +40,7 @@ func open(dir string, cfg Config, opts journal.Options) (*Queue, error) {
 	}
 	q.durable = &durable{log: log}
 	r.resume(clean)
-	if err := q.confirm(nil); err != nil {
+	if err := q.awaitSync(nil); err != nil {
 		_ = log.Close() // it has failed, and err says how
 		return nil, err
 	}
@@ -55,36 +56,36 @@ type durable struct {
 	changed atomic.Uint64
 }
 
-// confirm returns a call's answer once every change so far is synced: the call's
+// awaitSync returns a call's answer once every change so far is synced: the call's
 // own, and any that the answer could reveal.
-func (q *Queue) confirm(answer error) error {
+func (q *Queue) awaitSync(answer error) error {
 	if q.durable == nil {
 		return answer
 	}
-	return q.durable.confirm(answer)
+	return q.durable.awaitSync(answer)
 }
 
-// confirm is kept out of line, so that Queue.confirm is small enough to be inlined.
+// awaitSync is kept out of line, so that Queue.awaitSync is small enough to be inlined.
 //
 //go:noinline
-func (d *durable) confirm(answer error) error {
+func (d *durable) awaitSync(answer error) error {
 	if err := d.log.WaitSynced(journal.Position(d.changed.Load())); err != nil {
 		return err
 	}
 	return answer
 }
 
-// confirmLeases waits until what made r's payments ready is synced, and their
+// awaitDeliveries waits until what made r's payments ready is synced, and their
 // deliveries are written. So after a crash, whatever was handed out is found
 // ready or in flight, and a payment that kills its process uses up its deliveries.
-func (q *Queue) confirmLeases(r *receive) error {
+func (q *Queue) awaitDeliveries(r *receive) error {
 	if q.durable == nil {
 		return nil
 	}
-	if err := q.durable.log.WaitSynced(journal.Position(r.readiedAt)); err != nil {
+	if err := q.durable.log.WaitSynced(journal.Position(r.readyPosition)); err != nil {
 		return err
 	}
-	return q.durable.log.WaitWritten(journal.Position(r.leasedAt))
+	return q.durable.log.WaitWritten(journal.Position(r.leasePosition))
 }
 
 // A shard keeps a scratch record up to this size, and leaves a larger one to the collector.
@@ -98,7 +99,7 @@ func (s *shard) append(record []byte, liveBytes int64) uint64 {
 	return uint64(s.q.durable.log.Append(record, liveBytes))
 }
 
-// appendChange is append for a record that confirm must wait for.
+// appendChange is append for a record that awaitSync must wait for.
 func (s *shard) appendChange(record []byte, liveBytes int64) uint64 {
 	position, changed := s.append(record, liveBytes), &s.q.durable.changed
 	for latest := changed.Load(); latest < position && !changed.CompareAndSwap(latest, position); {
@@ -117,12 +118,12 @@ func (s *shard) logSubmit(e *entry) {
 }
 
 func (s *shard) appendSubmit(e *entry) {
-	e.serial = s.appendChange(submitRecord(s.record, e), unfinishedBytes(e))
+	e.setReadyPosition(s.appendChange(submitRecord(s.record, e), unfinishedBytes(e)))
 }
 
 func (s *shard) logUpdate(e *entry) {
 	if s.q.durable != nil {
-		e.serial = s.appendChange(updateRecord(s.record, e), 0)
+		e.setReadyPosition(s.appendChange(updateRecord(s.record, e), 0))
 	}
 }
 
@@ -133,7 +134,7 @@ func (s *shard) logDelivery(e *entry, r *receive) {
 }
 
 func (s *shard) appendDelivery(e *entry, r *receive) {
-	r.leasedAt = s.append(updateRecord(s.record, e), 0)
+	r.leasePosition = s.append(updateRecord(s.record, e), 0)
 }
 
 func (s *shard) logFinish(e *entry, state State, forgetAt instant) {

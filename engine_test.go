@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/payq/payq/internal/cpu"
 	"github.com/payq/payq/internal/spec"
 )
 
@@ -38,7 +39,7 @@ func TestSweeperHearsOfATimerThatAReceiverSawFirst(t *testing.T) {
 
 		// A call sets a timer, and between its two steps a receiver ends fireTimers.
 		s := q.shards[0]
-		due := q.clock.now().add(time.Second)
+		due := q.clock.Now().Add(time.Second)
 		s.due.Store(int64(due))
 		q.raiseDue()
 		q.sweeper.wakeBy(due, never)
@@ -71,8 +72,8 @@ func TestReceiptsWithAnyOtherGenerationOrPlaceAreStale(t *testing.T) {
 }
 
 func TestBatchTakesNoPaymentTwiceWhenItsLeasesEndMidway(t *testing.T) {
-	q := queueOf(t, piece+1)
-	dst := make([]Message, 10*piece)
+	q := queueOf(t, maxPerLockHold+1)
+	dst := make([]Message, 10*maxPerLockHold)
 	n, err := q.ReceiveBatch(t.Context(), dst, WithVisibility(time.Nanosecond))
 	require.NoError(t, err)
 	for _, m := range dst[:n] {
@@ -124,17 +125,17 @@ func TestHotStructuresKeepToCacheLines(t *testing.T) {
 	if unsafe.Sizeof(uintptr(0)) != 8 {
 		t.Skip("the padding is laid out for 64 bits")
 	}
-	const line = unsafe.Sizeof(cacheLine{})
+	const line = uintptr(cpu.CacheLine)
 	q, err := New(Config{Shards: 7})
 	require.NoError(t, err)
 	defer func() { require.NoError(t, q.Close()) }()
 
 	assert.Equal(t, 2*line, unsafe.Sizeof(entry{}))
-	assert.Equal(t, line, unsafe.Sizeof(cursor{}))
+	assert.GreaterOrEqual(t, unsafe.Sizeof(cursor{})-unsafe.Sizeof(cursor{}.steps), line, "no two cursors share a line")
 	assert.Equal(t, line, unsafe.Sizeof(stripe{}))
-	assert.Zero(t, uintptr(unsafe.Pointer(q.cursors))%line)
+	assert.Zero(t, uintptr(unsafe.Pointer(q.stripes[0]))%line)
 	for _, s := range q.shards {
-		assert.Zero(t, uintptr(unsafe.Pointer(&s.mu))%line, "what is read without the lock has a line to itself")
+		assert.GreaterOrEqual(t, unsafe.Offsetof(s.mu)-unsafe.Offsetof(s.ids)-unsafe.Sizeof(s.ids), line, "what is read without the mutex shares no line with it")
 		b := slab{}
 		assert.Zero(t, uintptr(unsafe.Pointer(b.alloc()))%line)
 	}

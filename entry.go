@@ -6,15 +6,17 @@ import (
 	"github.com/payq/payq/internal/idset"
 )
 
-// An entry is an unfinished payment, guarded by its shard's lock. It fills two
-// cache lines exactly, which is why some fields serve several states:
+// An entry is an unfinished payment. Its shard's mutex guards it.
 //
-//	state      kept in        at                     place          serial
-//	ready      a ready list   when it became ready   previous slot  its journal position
-//	delayed    shard.delays   when it is due         heap index
+// It fills exactly two cache lines. To keep it so, three fields change their meaning
+// with the state, and two of those are used only through the accessors below:
+//
+//	state      kept in        at                     link       serial
+//	ready      a ready list   when it became ready   previous   readyPosition
+//	delayed    shard.delays   when it is due         heapIndex
 //	blocked    its group      when its Delay ends
-//	in flight  shard.leases   the deadline           heap index     the lease's generation
-//	dead       no collection  when it died
+//	in flight  shard.leases   the deadline           heapIndex  generation
+//	dead       the slab only  when it died
 type entry struct {
 	id, currency, body string
 	amount             int64
@@ -22,50 +24,81 @@ type entry struct {
 
 	at          instant
 	serial      uint64
-	fingerprint uint64
+	fingerprint uint64  // what the id set keeps of the payment once it is finished
 	member      *member // nil without a group
-	notes       *notes  // nil until one is needed
-	slot        slot    // its own
+	extras      *extras // nil until one of its fields is needed
+	slot        slot    // where this entry is in the slab
 	next        slot    // in a ready list
-	place       uint32
+	link        uint32
 	hash        idset.Hash
 	deliveries  int32
 	state       State // zero in a free slot
 	priority    Priority
-	delivered   bool
-	final       bool // in flight: a failure of this delivery kills the payment
+	delivered   bool // a consumer may have seen the payment
+	lastAttempt bool // in flight: the payment dies if this attempt fails
 }
 
-// notes are the fields that many payments never use.
-type notes struct {
-	headers map[string]string // never changed, so it can be copied outside the lock
+// previous is the entry before a ready one in its list.
+func (e *entry) previous() slot     { return slot(e.link) }
+func (e *entry) setPrevious(s slot) { e.link = uint32(s) }
+
+// heapIndex is where the timer of a lease or a delay is in its heap.
+func (e *entry) heapIndex() int     { return int(e.link) }
+func (e *entry) setHeapIndex(i int) { e.link = uint32(i) }
+
+// generation is that of the lease of an entry in flight.
+func (e *entry) generation() uint64     { return e.serial }
+func (e *entry) setGeneration(g uint64) { e.serial = g }
+
+// readyPosition is the position in the journal of the record that made the entry
+// ready. That record must be synced before the payment is handed out.
+func (e *entry) readyPosition() uint64     { return e.serial }
+func (e *entry) setReadyPosition(p uint64) { e.serial = p }
+
+// extras are the fields that many payments never use.
+type extras struct {
+	headers map[string]string // never changed, so it can be copied after unlocking
 	delay   time.Duration
 	reason  string
-	owner   string // in flight only
+	owner   string // meaningful only in flight
 }
 
-// payment fills p, whose Headers are then the entry's own.
+// ensureExtras returns e's extras, which it adds if e has none.
+func (s *shard) ensureExtras(e *entry) *extras {
+	if e.extras == nil {
+		e.extras = s.spareExtras.get()
+	}
+	return e.extras
+}
+
+func (s *shard) setReason(e *entry, reason string) {
+	if reason != e.reason() {
+		s.ensureExtras(e).reason = reason
+	}
+}
+
+// payment fills in p. Its Headers are the entry's own, so a caller must get a copy.
 func (e *entry) payment(p *Payment) {
 	p.ID, p.Amount, p.Currency, p.Priority, p.Body = e.id, e.amount, e.currency, e.priority, e.body
 	p.Group, p.Delay, p.Headers = "", 0, nil
 	if e.member != nil {
 		p.Group = e.member.group
 	}
-	if e.notes != nil {
-		p.Delay, p.Headers = e.notes.delay, e.notes.headers
+	if e.extras != nil {
+		p.Delay, p.Headers = e.extras.delay, e.extras.headers
 	}
 }
 
 func (e *entry) reason() string {
-	if e.notes == nil {
+	if e.extras == nil {
 		return ""
 	}
-	return e.notes.reason
+	return e.extras.reason
 }
 
 // spares keeps a few cleared values for reuse, so that a steady load allocates
 // nothing and a burst still gives its memory back.
-type spares[T notes | member | waiter] []*T
+type spares[T extras | member] []*T
 
 const maxSpares = 64
 
@@ -79,7 +112,10 @@ func (s *spares[T]) get() *T {
 	return v
 }
 
+// put clears v, and keeps it if there is room.
 func (s *spares[T]) put(v *T) {
+	var zero T
+	*v = zero
 	if len(*s) < maxSpares {
 		*s = append(*s, v)
 	}

@@ -5,15 +5,18 @@ import (
 	"sync"
 )
 
-// A stripe is one lock's share of the group table. Ids pick shards, so a group
-// crosses them, and its order is kept here. Whenever the lock is free, a group's
-// head is in any unfinished state but blocked, and the rest are blocked.
+// A stripe is one mutex's share of the table of groups. Payments are sharded by id,
+// so a group spans shards, and its order is kept here.
+//
+// Whenever the mutex is free, a group's head is in some unfinished state other than
+// blocked, and its other payments are blocked.
 type stripe struct {
 	mu    sync.Mutex
 	heads map[string]*member
 	peak  int // the most groups that heads has held
-	// No lease of a payment that has left these groups had a higher generation.
-	// It outlasts a group, so generations rise even after one has been empty.
+	// generation is at least that of every lease of a payment that has left one of
+	// these groups. A new head's shard is raised to it, so a group's generations keep
+	// rising from shard to shard, even after the group has been empty.
 	generation uint64
 	joined     uint64
 	spare      spares[member]
@@ -22,9 +25,9 @@ type stripe struct {
 // A map that never held more groups than this isn't worth shrinking.
 const smallGroupTable = 256
 
-// A member is a payment's place in its group's ring, whose head's previous is
-// the tail. The links are guarded by the stripe's lock. The rest is written
-// under the shard's too, and can be read under either.
+// A member is a payment's node in the circular list of its group, so the node before
+// the head is the tail. The stripe's mutex guards the links and isHead. The other
+// fields are written under the shard's mutex too, and can be read under either.
 type member struct {
 	previous, next *member
 	isHead         bool
@@ -36,16 +39,16 @@ type member struct {
 	order  uint64 // rises along the group
 }
 
-func (q *Queue) stripeOf(group string) *stripe { return q.stripes[spread(group, len(q.stripes))] }
+func (q *Queue) stripeOf(group string) *stripe { return q.stripes[hashOnto(group, len(q.stripes))] }
 
-// awaitStripes waits for the changes of heads that are under way.
+// awaitStripes waits for the calls that are in the middle of changing a group's head.
 func (q *Queue) awaitStripes() {
 	for _, g := range q.stripes {
-		passThrough(&g.mu)
+		awaitUnlock(&g.mu)
 	}
 }
 
-// join adds a payment at the back of a group. It needs the stripe and the shard.
+// join adds a payment at the back of a group. It needs the stripe's mutex and the shard's.
 func (g *stripe) join(group string, s *shard, at slot) *member {
 	g.joined++
 	m := g.spare.get()
@@ -66,7 +69,7 @@ func (g *stripe) join(group string, s *shard, at slot) *member {
 }
 
 // leave takes a payment out of its group, and returns the new head if that
-// makes one. It needs the stripe and the payment's shard.
+// makes one. It needs the stripe's mutex and that of the payment's shard.
 func (m *member) leave() (newHead *member) {
 	g := m.stripe
 	g.generation = max(g.generation, m.shard.generation)
@@ -78,7 +81,6 @@ func (m *member) leave() (newHead *member) {
 		newHead.isHead = true
 		g.heads[newHead.group] = newHead
 	}
-	*m = member{}
 	g.spare.put(m)
 	return newHead
 }
@@ -91,57 +93,63 @@ func (g *stripe) drop(group string) {
 	}
 }
 
-// promote unblocks a new head. It needs the stripe and no shard.
+// promote unblocks a new head. The caller must hold the stripe, and no shard.
 func (m *member) promote() {
 	s := m.shard
-	now := s.lock()
+	now := s.lockAndFireTimers()
 	s.generation = max(s.generation, m.stripe.generation)
 	e := s.slab.at(m.slot)
 	due := e.at
-	if e.notes == nil || e.notes.delay == 0 {
+	if e.extras == nil || e.extras.delay == 0 {
 		due = now // a journal may have been reopened under a clock before the submit
 	}
 	s.requeue(e, due, now)
 	s.unlock()
 }
 
-// A groupHold is the stripe that a call takes in order to finish a payment. The
-// call learns the group only under the shard's lock, which comes later in the order.
-type groupHold struct {
+// A groupLock is the stripe that a call holds in order to finish a payment of a group.
+// The call learns the group only once it has locked the shard, but stripes come before
+// shards in the lock order. The zero value holds nothing.
+type groupLock struct {
 	stripe  *stripe
-	newHead *member
+	newHead *member // the result of shard.finish
 }
 
-// covers reports whether e's group is held. If not, it has let go
-// of the shard to take the stripe, and the caller must look for the payment again.
-func (h *groupHold) covers(s *shard, e *entry) bool {
-	if e.member.stripe == h.stripe {
-		return true
+// lockStripeOrRetry makes sure that the stripe of e's group is held, if e isn't nil
+// and has a group. It is called, and returns, with s locked. If it had to unlock s to
+// keep the lock order, it returns true, and the caller must find the payment again.
+func (l *groupLock) lockStripeOrRetry(s *shard, e *entry) (retry bool) {
+	if e == nil || e.member == nil {
+		return false
 	}
-	wanted := e.member.stripe
-	if h.stripe == nil && wanted.mu.TryLock() { // out of order, but it never waits
-		h.stripe = wanted
-		return true
+	return l.switchTo(e.member.stripe, s)
+}
+
+func (l *groupLock) switchTo(wanted *stripe, s *shard) (retry bool) {
+	if wanted == l.stripe {
+		return false
+	}
+	if l.stripe == nil && wanted.mu.TryLock() { // out of order, but safe since it never waits
+		l.stripe = wanted
+		return false
 	}
 	s.unlock()
-	h.release()
+	l.promoteAndUnlock()
 	wanted.mu.Lock()
-	h.stripe = wanted
+	l.stripe = wanted
 	s.mu.Lock()
-	return false
+	return true
 }
 
-// release promotes the new head and lets go of the stripe. It needs no shard held.
-func (h *groupHold) release() {
-	if h.stripe != nil {
-		h.promoteAndUnlock()
+// promoteAndUnlock unblocks the new head, if there is one, and unlocks the stripe, if
+// one is held. The caller must hold no shard.
+func (l *groupLock) promoteAndUnlock() {
+	if l.stripe == nil {
+		return
 	}
-}
-
-func (h *groupHold) promoteAndUnlock() {
-	if h.newHead != nil {
-		h.newHead.promote()
+	if l.newHead != nil {
+		l.newHead.promote()
 	}
-	h.stripe.mu.Unlock()
-	*h = groupHold{}
+	l.stripe.mu.Unlock()
+	*l = groupLock{}
 }

@@ -3,13 +3,17 @@ package payq
 import (
 	"cmp"
 	"context"
+	"fmt"
+	"iter"
 	"maps"
+	"math"
+	"slices"
 	"time"
 
 	"github.com/payq/payq/internal/spec"
 )
 
-// enterToRead is enter for the calls that still answer after Close.
+// enterToRead is the first check of the calls that still answer after Close.
 func (q *Queue) enterToRead(ctx context.Context) error {
 	if err := q.failure.Load(); err != nil {
 		return *err
@@ -25,7 +29,7 @@ func (q *Queue) Lookup(ctx context.Context, id string) (Status, error) {
 	}
 	var err error
 	s := q.shardOf(id)
-	now := s.lock()
+	now := s.lockAndFireTimers()
 	e, state := s.find(id, now)
 	status := Status{Payment: Payment{ID: id}, State: state}
 	if e != nil {
@@ -35,7 +39,7 @@ func (q *Queue) Lookup(ctx context.Context, id string) (Status, error) {
 	if state == 0 {
 		err = spec.NotFound(id)
 	}
-	if err := q.confirm(err); err != nil {
+	if err := q.awaitSync(err); err != nil {
 		return Status{}, err
 	}
 	status.Headers = maps.Clone(status.Headers)
@@ -49,20 +53,132 @@ func (s *shard) status(e *entry, now instant) Status {
 		State:       e.state,
 		Deliveries:  int(e.deliveries),
 		Delivered:   e.delivered,
-		SubmittedAt: c.time(e.submittedAt),
+		SubmittedAt: c.Time(e.submittedAt),
 		Reason:      e.reason(),
 	}
 	e.payment(&status.Payment)
 	switch {
 	case e.state == StateDead:
-		status.DiedAt = c.time(e.at)
+		status.DiedAt = c.Time(e.at)
 	case e.state == StateInFlight, e.state == StateDelayed, e.state == StateBlocked && status.Delay > 0 && now < e.at:
-		status.VisibleAt = c.time(e.at)
+		status.VisibleAt = c.Time(e.at)
 	}
-	if e.state == StateInFlight && e.notes != nil {
-		status.Owner = e.notes.owner
+	if e.state == StateInFlight && e.extras != nil {
+		status.Owner = e.extras.owner
 	}
 	return status
+}
+
+// List yields the payments in one unfinished state, without leasing them. An
+// error is the last thing that it yields.
+//
+// Each payment that stays in the state throughout comes exactly once. The loop
+// may call the queue, since no lock is held. Statuses are read ahead, so a payment
+// may have left the state by the time it comes. The blocked payments of a group
+// come in their order, and no other order is promised.
+func (q *Queue) List(ctx context.Context, state State) iter.Seq2[Status, error] {
+	return func(yield func(Status, error) bool) {
+		if err := q.list(ctx, state, yield); err != nil {
+			yield(Status{}, err)
+		}
+	}
+}
+
+func (q *Queue) list(ctx context.Context, state State, yield func(Status, error) bool) error {
+	if err := q.enterToRead(ctx); err != nil {
+		return err
+	}
+	if !state.unfinished() {
+		return fmt.Errorf("%w: the State to list is %s, and must be ready, delayed, blocked, in_flight or dead", ErrInvalid, state)
+	}
+	chunks := q.locate(state)
+	if state == StateBlocked {
+		chunks = inGroupOrder(chunks)
+	}
+	var statuses []Status
+	for locations := range chunks {
+		statuses = statuses[:0]
+		for _, l := range locations {
+			statuses = l.appendStatus(statuses, state)
+		}
+		// This waits once for the chunk, because on a busy journal each wait costs a sync.
+		if err := q.awaitSync(nil); err != nil {
+			return err
+		}
+		for _, status := range statuses {
+			if err := q.enterToRead(ctx); err != nil {
+				return err
+			}
+			status.Headers = maps.Clone(status.Headers)
+			if !yield(status, nil) {
+				return nil
+			}
+		}
+	}
+	return q.awaitSync(nil) // a payment's absence from the list reveals a change too
+}
+
+// A location is where List saw a payment.
+type location struct {
+	shard *shard
+	slot  slot
+	order uint64 // in its group
+}
+
+func (s *shard) locationOf(e *entry) location {
+	if e.member == nil {
+		return location{s, e.slot, 0}
+	}
+	return location{s, e.slot, e.member.order}
+}
+
+// locate walks the slabs, and yields the locations of the entries in one state, in
+// chunks that share one slice. Entries never move, so it meets each once. It leaves out
+// the pages that a shard adds meanwhile, or it could chase new payments for ever.
+func (q *Queue) locate(state State) iter.Seq[[]location] {
+	return func(yield func([]location) bool) {
+		var found []location
+		for _, s := range q.shards {
+			for number, pages := 0, math.MaxInt; number < pages; number++ {
+				s.lockAndFireTimers()
+				pages = min(pages, len(s.slab.pages))
+				if s.counts[state] == 0 {
+					pages = 0
+				}
+				if number < pages {
+					s.slab.pages[number].each(state, func(e *entry) { found = append(found, s.locationOf(e)) })
+				}
+				s.unlock()
+				if len(found) >= maxPerLockHold {
+					if !yield(found) {
+						return
+					}
+					found = found[:0]
+				}
+			}
+		}
+		yield(found)
+	}
+}
+
+func inGroupOrder(chunks iter.Seq[[]location]) iter.Seq[[]location] {
+	var all []location
+	for locations := range chunks {
+		all = append(all, locations...)
+	}
+	slices.SortFunc(all, func(a, b location) int { return cmp.Compare(a.order, b.order) })
+	return slices.Chunk(all, maxPerLockHold)
+}
+
+// appendStatus locks the shard, and describes the payment at l if it is still in the state.
+func (l location) appendStatus(statuses []Status, state State) []Status {
+	s := l.shard
+	now := s.lockAndFireTimers()
+	defer s.unlock()
+	if e := s.slab.find(l.slot); e != nil && e.state == state && s.locationOf(e) == l {
+		return append(statuses, s.status(e, now))
+	}
+	return statuses
 }
 
 // Stats counts the payments and what has happened to them. It visits one shard at
@@ -73,10 +189,11 @@ func (q *Queue) Stats(ctx context.Context) (Stats, error) {
 	}
 	var stats Stats
 	for _, s := range q.shards {
-		s.addTo(&stats, s.lock())
+		now := s.lockAndFireTimers()
+		s.addTo(&stats, now)
 		s.unlock()
 	}
-	if err := q.confirm(nil); err != nil {
+	if err := q.awaitSync(nil); err != nil {
 		return Stats{}, err
 	}
 	return stats, nil
@@ -89,9 +206,9 @@ func (s *shard) addTo(stats *Stats, now instant) {
 	stats.InFlight += int(s.counts[StateInFlight])
 	stats.Dead += int(s.counts[StateDead])
 	stats.Remembered += s.ids.Remembered(int64(now))
-	for _, list := range s.ready {
-		if list.head != 0 {
-			stats.OldestReady = max(stats.OldestReady, time.Duration(now-s.slab.at(list.head).at))
+	for rank := range priorityCount {
+		if s.ready.has(rank) {
+			stats.OldestReady = max(stats.OldestReady, time.Duration(now-s.ready.oldest(&s.slab, rank).at))
 		}
 	}
 	stats.Submitted += s.counters.submitted
@@ -112,9 +229,10 @@ func (q *Queue) WaitIdle(ctx context.Context) error {
 		if err := q.enter(ctx); err != nil {
 			return err
 		}
-		q.waiters.await(ctx, interest{idle: true}, func() bool {
-			// Work can move from a shard ahead to one already visited. Two rounds between
-			// which no shard ran dry show one moment when none had any.
+		q.idleWaiters.Wait(ctx, "", func() bool {
+			// Work can move from a shard that is still to be visited to one that already
+			// was. If no shard ran out of work between two rounds that both found none,
+			// there was a moment at which all were idle.
 			first, busy := q.idleRound()
 			if !busy {
 				q.awaitStripes()
@@ -122,20 +240,21 @@ func (q *Queue) WaitIdle(ctx context.Context) error {
 				second, busy = q.idleRound()
 				idle = !busy && first == second
 			}
-			return !busy || q.refused() != nil
+			return !busy || q.stoppedErr() != nil
 		})
 	}
-	return q.confirm(nil)
+	return q.awaitSync(nil)
 }
 
-// idleRound sums how often the shards have run dry. It stops at a busy one, and
-// asks it for a wake-up.
+// idleRound adds up how often the shards have run out of work. It stops at the first
+// busy shard, and asks that shard for a wake-up when it becomes idle.
 func (q *Queue) idleRound() (idled uint64, busy bool) {
 	for _, s := range q.shards {
-		s.lock()
-		idled, busy = idled+s.idled, s.busy()
+		s.lockAndFireTimers()
+		idled, busy = idled+s.idleCount, s.busy()
 		s.idleWanted = busy
-		if s.unlock(); busy {
+		s.unlock()
+		if busy {
 			break
 		}
 	}

@@ -1,5 +1,12 @@
 package payq
 
+// This file grants leases, checks receipts, and keeps the heaps of timers.
+//
+// A receipt holds three things: its shard's random issuer, the generation of its
+// lease, and the place of the payment's entry. Each lease gets a higher generation
+// than any before it in the shard, so no two receipts are equal, even when a slot is
+// reused. A queue that is made or reopened has new issuers, so it knows no older receipt.
+
 import (
 	"math"
 	"slices"
@@ -9,14 +16,14 @@ import (
 	"github.com/payq/payq/internal/spec"
 )
 
-// A receipt's place is its shard's number above its entry's slot, so settling a
-// payment needs neither a hash nor a search.
+// A receipt's place has the shard's number in its high bits and the entry's slot in
+// its low bits, so settling a payment needs neither a hash nor a search.
 const placeSlotBits = 32
 
 func (r Receipt) slot() slot { return slot(spec.Receipt(r).Place()) }
 
-// lease hands a ready entry to a receive that has room for it. The caller
-// converts the deadline, once for a whole batch.
+// lease moves a ready entry to in flight, and adds its message to a receive that has
+// room for it. The caller converts the deadline to a time.Time, once for a whole batch.
 func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.Time) {
 	s.ids.Prefetch(e.hash) // for an ack that comes soon
 	s.generation++
@@ -28,22 +35,24 @@ func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.
 	e.payment(&m.Payment)
 	m.Receipt = Receipt(spec.NewReceipt(s.issuer, s.generation, uint64(s.number)<<placeSlotBits|uint64(e.slot)))
 	m.Deliveries, m.Redelivered = int(e.deliveries), e.delivered
-	m.SubmittedAt, m.Deadline = s.q.clock.time(e.submittedAt), deadlineTime
+	m.SubmittedAt, m.Deadline = s.q.clock.Time(e.submittedAt), deadlineTime
 	r.taken++
-	r.readiedAt, r.firstDeadline = max(r.readiedAt, e.serial), min(r.firstDeadline, deadline)
+	r.readyPosition = max(r.readyPosition, e.readyPosition())
+	r.firstDeadline = min(r.firstDeadline, deadline)
 
-	s.detach(e)
-	e.serial, e.delivered = s.generation, true
-	e.final = s.q.cfg.MaxDeliveries > 0 && int(e.deliveries) >= s.q.cfg.MaxDeliveries
-	if r.Owner != "" || e.notes != nil {
-		s.notesOf(e).owner = r.Owner
+	s.leaveState(e)
+	e.setGeneration(s.generation)
+	e.delivered = true
+	e.lastAttempt = s.q.cfg.MaxDeliveries > 0 && int(e.deliveries) >= s.q.cfg.MaxDeliveries
+	if r.Owner != "" || e.extras != nil {
+		s.ensureExtras(e).owner = r.Owner
 	}
-	s.attach(e, StateInFlight, deadline)
+	s.enterState(e, StateInFlight, deadline)
 	s.counters.delivered++
 	s.logDelivery(e, r)
 }
 
-// issuerOf returns the shard that issued r, or nil if this queue didn't.
+// issuerOf returns the shard that issued r, or nil if this queue didn't issue it.
 func (q *Queue) issuerOf(r Receipt) *shard {
 	number := spec.Receipt(r).Place() >> placeSlotBits
 	if number >= uint64(len(q.shards)) || q.shards[number].issuer != spec.Receipt(r).Issuer() {
@@ -52,18 +61,54 @@ func (q *Queue) issuerOf(r Receipt) *shard {
 	return q.shards[number]
 }
 
-// leased returns the entry whose live lease has this id and this receipt of the
-// shard's, or nil. It reads the deadline itself, so the shard needn't have caught up.
-func (s *shard) leased(id string, r Receipt, now instant) *entry {
+// liveLease returns the entry whose live lease has this id and this receipt, or nil.
+// Every call that takes a receipt goes through it, with a time that it read after
+// locking the shard. It compares the deadline itself, so a lease is over on time
+// even if its timer hasn't fired yet.
+func (s *shard) liveLease(id string, r Receipt, now instant) *entry {
 	e := s.slab.find(r.slot())
-	if e == nil || e.state != StateInFlight || e.serial != r.Generation() || now >= e.at || e.id != id {
+	if e == nil || e.state != StateInFlight || e.generation() != r.Generation() || now >= e.at || e.id != id {
 		return nil
 	}
 	return e
 }
 
-// refuseReceipt is the answer where leased finds nothing. It needs no lock.
-// Checking the id only now keeps that cost off the path of a good receipt.
+// ack locks the shard, and completes the payment if r is the receipt of its live
+// lease. It fires no timers, so a mass expiry can't make it late. An ack within a
+// batch goes on after Close has begun, because Close waits for the whole batch.
+func (q *Queue) ack(id string, r Receipt, inBatch bool) (err error) {
+	s := q.issuerOf(r)
+	if s == nil {
+		return q.refuseReceipt(id)
+	}
+	var (
+		group groupLock
+		e     *entry
+		now   instant
+	)
+	s.mu.Lock()
+	for retry := true; retry; {
+		now = q.clock.Now()
+		e = s.liveLease(id, r, now)
+		retry = group.lockStripeOrRetry(s, e) // true if it had to unlock the shard for a moment
+	}
+	if !inBatch {
+		err = q.stoppedErr()
+	}
+	if err == nil && e != nil {
+		s.counters.acked++
+		group.newHead = s.finish(e, StateCompleted, now)
+	}
+	s.unlock()
+	group.promoteAndUnlock()
+	if err == nil && e == nil {
+		return q.refuseReceipt(id)
+	}
+	return err
+}
+
+// refuseReceipt counts a stale receipt, and returns its error. It needs no mutex.
+// The id is checked only here, since one that matches a live lease must be valid.
 func (q *Queue) refuseReceipt(id string) error {
 	if err := spec.CheckName("ID", id); err != nil {
 		return err
@@ -72,11 +117,17 @@ func (q *Queue) refuseReceipt(id string) error {
 	return spec.Stale(id)
 }
 
-// A timer ends a lease or a delay. It repeats its entry's time, so that a
-// comparison reads no entry.
+// expire ends a lease that has run out, as of the given time.
+func (s *shard) expire(e *entry, at instant) {
+	s.counters.expired++
+	s.fail(e, ReasonExpired, 0, at)
+}
+
+// A timer ends a lease or a delay. It has a copy of its entry's time, so that the
+// heap can be sorted without reading entries.
 type timer struct {
 	at    instant
-	order uint64 // of two timers at one time, the one set first goes first
+	order uint64 // of two timers with the same time, the one that was set first fires first
 	entry *entry
 }
 
@@ -89,24 +140,26 @@ func sortedTimers(heaps ...timerHeap) timerHeap {
 	return timers
 }
 
-// A timerHeap is a binary min-heap whose entries know their index in it. Leases
-// and delays have one each, so that many long delays don't slow the leases.
+// A timerHeap is a binary min-heap. Each entry knows its index, so that an ack can
+// remove its timer. Leases and delays have separate heaps, so that many long delays
+// don't slow the leases.
 type timerHeap []timer
 
 // A heap with a smaller capacity isn't worth shrinking.
 const smallHeap = 512
 
+// setTimer adds a timer for e.at, and tells the sweeper if it is the shard's earliest.
 func (s *shard) setTimer(h *timerHeap, e *entry) {
 	s.timersSet++
 	*h = append(*h, timer{})
-	h.up(len(*h)-1, timer{e.at, s.timersSet, e})
+	h.siftUp(len(*h)-1, timer{e.at, s.timersSet, e})
 	if int64(e.at) < s.due.Load() {
 		s.due.Store(int64(e.at))
 		s.q.sweeper.wakeBy(e.at, never)
 	}
 }
 
-// nextTimer returns the shard's earliest timer, whose time is never if it has none.
+// nextTimer returns the shard's earliest timer. If there is none, its time is never.
 func (s *shard) nextTimer() timer {
 	next := timer{at: never}
 	for _, h := range [...]timerHeap{s.leases, s.delays} {
@@ -117,20 +170,21 @@ func (s *shard) nextTimer() timer {
 	return next
 }
 
+// remove fills the gap that e's timer leaves with the heap's last timer.
 func (h *timerHeap) remove(e *entry) {
-	gap, last := int(e.place), len(*h)-1
+	gap, last := e.heapIndex(), len(*h)-1
 	moved := (*h)[last]
 	(*h)[last], *h = timer{}, (*h)[:last]
 	if gap < last {
-		h.up(h.down(gap, moved), moved)
+		h.siftUp(h.siftDown(gap, moved), moved)
 	}
 	if cap(*h) > smallHeap && last < cap(*h)/4 {
 		*h = slices.Clone(*h)
 	}
 }
 
-// up puts t in the gap at i, or above it.
-func (h timerHeap) up(i int, t timer) {
+// siftUp stores t in the gap at index i, or above it.
+func (h timerHeap) siftUp(i int, t timer) {
 	for i > 0 && t.before(h[(i-1)/2]) {
 		h.set(i, h[(i-1)/2])
 		i = (i - 1) / 2
@@ -138,8 +192,9 @@ func (h timerHeap) up(i int, t timer) {
 	h.set(i, t)
 }
 
-// down moves the gap at i below all that goes before t, and returns its index.
-func (h timerHeap) down(i int, t timer) int {
+// siftDown moves the gap at index i below every timer that fires before t, and
+// returns the gap's new index.
+func (h timerHeap) siftDown(i int, t timer) int {
 	for child := 2*i + 1; child < len(h); child = 2*i + 1 {
 		if child+1 < len(h) && h[child+1].before(h[child]) {
 			child++
@@ -153,4 +208,7 @@ func (h timerHeap) down(i int, t timer) int {
 	return i
 }
 
-func (h timerHeap) set(i int, t timer) { h[i], t.entry.place = t, uint32(i) }
+func (h timerHeap) set(i int, t timer) {
+	h[i] = t
+	t.entry.setHeapIndex(i)
+}

@@ -2,6 +2,8 @@ package payq
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/payq/payq/internal/spec"
@@ -36,8 +38,8 @@ type Payment struct {
 // Validate returns the [ErrInvalid] that a submit of p would get, or nil.
 func (p Payment) Validate() error { return validate(&p) }
 
-// validate takes a pointer, and tests for the zero value before each call, to
-// keep what a submit doesn't use off its path.
+// validate is on the path of every submit, so it calls a check only for a field that
+// is set and isn't plain ASCII.
 func validate(p *Payment) error {
 	var err error
 	if p.ID == "" || !spec.IsPlain(p.ID, spec.MaxNameBytes) {
@@ -70,9 +72,10 @@ func validate(p *Payment) error {
 // Message is one delivery of a payment.
 type Message struct {
 	Payment
-	// Receipt settles this delivery, for as long as its lease is live.
+	// Receipt is needed to ack, nack or renew this delivery, and works while its lease is live.
 	Receipt Receipt
-	// Deliveries counts those that count towards MaxDeliveries, this one included.
+	// Deliveries is the number of attempts, this one included. Postponed attempts
+	// don't count, and a redrive starts the count again.
 	Deliveries int
 	// Redelivered says that a consumer may have seen the payment before. It is
 	// false on a first delivery, except after a journal's crash.
@@ -84,11 +87,41 @@ type Message struct {
 	Deadline time.Time
 }
 
+// Receipt stands for one delivery of one payment, and is good only while that
+// delivery's lease is live. It is opaque and comparable, and its text is safe
+// in a URL. The zero Receipt is always stale.
+type Receipt spec.Receipt
+
+// ParseReceipt reads the result of [Receipt.String]. Other text gets [ErrInvalid].
+func ParseReceipt(s string) (Receipt, error) {
+	r, err := spec.ParseReceipt(s)
+	return Receipt(r), err
+}
+
+// Generation is a fencing token. It fits an int64, and rises strictly over the
+// deliveries of one payment and over all the deliveries of one group.
+func (r Receipt) Generation() uint64 { return spec.Receipt(r).Generation() }
+
+// String returns the text that [ParseReceipt] reads.
+func (r Receipt) String() string { return spec.Receipt(r).String() }
+
+// MarshalText returns the same text as [Receipt.String].
+func (r Receipt) MarshalText() ([]byte, error) { return []byte(r.String()), nil }
+
+// UnmarshalText reads text as [ParseReceipt] does.
+func (r *Receipt) UnmarshalText(text []byte) error {
+	parsed, err := ParseReceipt(string(text))
+	if err == nil {
+		*r = parsed
+	}
+	return err
+}
+
 // Status describes a payment. A finished one shows only its ID and State.
 type Status struct {
 	Payment
 	State State
-	// Deliveries counts those that count towards MaxDeliveries.
+	// Deliveries is the number of attempts so far, counted as in [Message].
 	Deliveries int
 	// Delivered says that a consumer may have seen the payment. It is false until
 	// the first delivery, except after a journal's crash.
@@ -101,7 +134,7 @@ type Status struct {
 	DiedAt time.Time
 	// Owner is the name that the live lease was taken under; see [WithOwner].
 	Owner string
-	// Reason is that of the last failure: [ReasonExpired] where its lease ran out.
+	// Reason says why the last attempt failed. It is [ReasonExpired] if the lease ran out.
 	Reason string
 }
 
@@ -122,7 +155,111 @@ type Stats struct {
 	Submitted, Duplicates, Conflicts uint64
 	// Leases that were taken, and those that ended by Ack, by running out and by Nack.
 	Delivered, Acked, Expired, Nacked uint64
-	// Payments that died, and calls that got ErrStaleReceipt. An expiry or a nack
-	// that kills counts under both names.
+	// Payments that died, and calls that got ErrStaleReceipt. An expiry or a nack that
+	// makes a dead letter counts as DeadLettered too.
 	DeadLettered, StaleReceipts uint64
+}
+
+// Priority orders ready payments: no receive takes a lower one while a higher
+// one is ready. Its text is "low", "normal" or "high".
+type Priority int8
+
+// The priorities.
+const (
+	PriorityLow    Priority = -1
+	PriorityNormal Priority = 0
+	PriorityHigh   Priority = 1
+)
+
+const priorityCount = 3
+
+var priorityNames = [priorityCount]string{"low", "normal", "high"}
+
+// rank numbers the priorities from zero, lowest first, for use as an index.
+func (p Priority) rank() int { return int(p) - int(PriorityLow) }
+
+func (p Priority) check() error {
+	if p < PriorityLow || p > PriorityHigh {
+		return fmt.Errorf("%w: Priority is %d, and must be from -1 to 1", ErrInvalid, int8(p))
+	}
+	return nil
+}
+
+// String returns the priority's text, or its number if it is unknown.
+func (p Priority) String() string {
+	if p.check() != nil {
+		return fmt.Sprintf("Priority(%d)", int8(p))
+	}
+	return priorityNames[p.rank()]
+}
+
+// MarshalText returns the priority's text, or [ErrInvalid] if it is unknown.
+func (p Priority) MarshalText() ([]byte, error) {
+	if err := p.check(); err != nil {
+		return nil, err
+	}
+	return []byte(p.String()), nil
+}
+
+// UnmarshalText reads a priority's text. Any other gets [ErrInvalid].
+func (p *Priority) UnmarshalText(text []byte) error {
+	i, err := indexOfName("Priority", priorityNames[:], text)
+	if err == nil {
+		*p = PriorityLow + Priority(i)
+	}
+	return err
+}
+
+// State is where a payment stands. Completed and canceled payments are
+// finished. All others, dead ones included, are unfinished.
+type State uint8
+
+// The states, with their texts.
+const (
+	StateReady     State = iota + 1 // "ready": a receive can take it
+	StateDelayed                    // "delayed": waiting for its delay or backoff to end
+	StateBlocked                    // "blocked": behind an earlier payment of its group
+	StateInFlight                   // "in_flight": leased to a consumer
+	StateDead                       // "dead": rejected, or out of deliveries
+	StateCompleted                  // "completed": acknowledged
+	StateCanceled                   // "canceled"
+)
+
+var stateNames = [...]string{"ready", "delayed", "blocked", "in_flight", "dead", "completed", "canceled"}
+
+func (s State) unfinished() bool { return s >= StateReady && s <= StateDead }
+
+func (s State) finished() bool { return s == StateCompleted || s == StateCanceled }
+
+// String returns the state's text, or its number if it is unknown.
+func (s State) String() string {
+	if !s.unfinished() && !s.finished() {
+		return fmt.Sprintf("State(%d)", uint8(s))
+	}
+	return stateNames[s-StateReady]
+}
+
+// MarshalText returns the state's text, or [ErrInvalid] if it is unknown.
+func (s State) MarshalText() ([]byte, error) {
+	if !s.unfinished() && !s.finished() {
+		return nil, fmt.Errorf("%w: State is %d, and must be from 1 to %d", ErrInvalid, uint8(s), len(stateNames))
+	}
+	return []byte(s.String()), nil
+}
+
+// UnmarshalText reads a state's text. Any other gets [ErrInvalid].
+func (s *State) UnmarshalText(text []byte) error {
+	i, err := indexOfName("State", stateNames[:], text)
+	if err == nil {
+		*s = StateReady + State(i)
+	}
+	return err
+}
+
+func indexOfName(field string, names []string, text []byte) (int, error) {
+	i := slices.Index(names, string(text))
+	if i < 0 {
+		return 0, fmt.Errorf("%w: %s is %.32q, and must be one of %s", ErrInvalid, field, text, strings.Join(names, ", "))
+	}
+	return i, nil
 }

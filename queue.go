@@ -9,13 +9,16 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/payq/payq/internal/clock"
+	"github.com/payq/payq/internal/cpu"
 	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/spec"
+	"github.com/payq/payq/internal/waitlist"
 )
 
 const (
 	maxShards = 1024
-	// With this many shards for each processor, few calls meet another in theirs.
+	// With this many shards for each processor, two calls seldom want the same one.
 	shardsPerProcessor = 16
 )
 
@@ -57,40 +60,38 @@ func (c Config) withDefaults() (Config, error) {
 // changes nothing. So settle a payment with a context that outlives a
 // shutdown, such as one from [context.WithoutCancel].
 type Queue struct {
-	// Locks are taken in this order, and never two of one kind:
-	//
-	//  1. a shard's batches, which only Close ever waits for
-	//  2. a stripe of the group table
-	//  3. a shard
-	//  4. the waiters, the sweeper, the reserve of memory for ids, or the journal
+	// Every call reads these fields, and hardly any call writes them.
+	cfg        Config
+	clock      clock.Clock
+	hasher     idset.Hasher
+	idMemory   *idset.Reserve
+	shards     []*shard
+	stripes    []*stripe
+	durable    *durable              // nil in memory, and during a replay
+	stopped    atomic.Pointer[error] // set for good by Close, or by a failed journal
+	failure    atomic.Pointer[error] // set by a failed journal
+	ranksInUse atomic.Uint32         // a bit for each priority that has ever been ready
+	cursors    *[1 << cursorBits]cursor
+	sweeper    sweeper
 
-	// Every call reads these, and hardly any writes them.
-	cfg      Config
-	clock    clock
-	hasher   idset.Hasher
-	idMemory *idset.Reserve
-	shards   []*shard
-	stripes  []*stripe
-	durable  *durable              // nil in memory, and during a replay
-	refusal  atomic.Pointer[error] // set for good by Close, or by a failed journal
-	failure  atomic.Pointer[error] // set by a failed journal
-	ranks    atomic.Uint32         // a bit for each priority that has ever been ready
-	cursors  *[1 << cursorBits]cursor
-	sweeper  sweeper
-
-	_          cacheLine
+	_          cpu.Pad
 	unfinished atomic.Int64 // counted only under a Capacity
-	_          cacheLine
-	waiters    waiters
-	_          cacheLine
+	_          cpu.Pad
 
-	refusalMu sync.Mutex
+	receivers      waitlist.List // receives that wait for any payment, under the empty key
+	groupReceivers waitlist.List // receives that wait for a group's head, by group
+	idleWaiters    waitlist.List // calls of WaitIdle, under the empty key
+	_              cpu.Pad
+
+	stopMu    sync.Mutex
 	closeOnce sync.Once
 	closeErr  error
 }
 
-// A cacheLine keeps what one core writes away from what others read.
-type cacheLine [64]byte
+// An instant is a time on the queue's clock, in nanoseconds since 1970.
+type instant = clock.Instant
+
+const never = clock.Never
 
 // New returns an empty queue in memory. [Queue.Close] ends its one goroutine.
 func New(cfg Config) (*Queue, error) {
@@ -98,12 +99,12 @@ func New(cfg Config) (*Queue, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := newQueue(cfg, newClock())
+	q := newQueue(cfg, clock.New())
 	q.startSweeper()
 	return q, nil
 }
 
-func newQueue(cfg Config, c clock) *Queue {
+func newQueue(cfg Config, c clock.Clock) *Queue {
 	q := &Queue{
 		cfg:      cfg,
 		clock:    c,
@@ -120,32 +121,35 @@ func newQueue(cfg Config, c clock) *Queue {
 	return q
 }
 
-// enter is the first check of every call that changes something. The call
-// checks refused again under its first lock, which is what Close relies on.
+// enter is the first check of every call that changes something. Such a call checks
+// stoppedErr again once it holds a lock, so Close only has to wait for the locks.
 func (q *Queue) enter(ctx context.Context) error {
-	if err := q.refused(); err != nil {
+	if err := q.stoppedErr(); err != nil {
 		return err
 	}
 	return spec.ContextErr(ctx)
 }
 
-func (q *Queue) refused() error {
-	if err := q.refusal.Load(); err != nil {
+// stoppedErr returns nil while the queue is open and its journal hasn't failed.
+func (q *Queue) stoppedErr() error {
+	if err := q.stopped.Load(); err != nil {
 		return *err
 	}
 	return nil
 }
 
-// refuse turns away the waiters and all later calls. On a queue that has both
-// failed and been closed, the error matches both causes.
-func (q *Queue) refuse(cause error) {
-	q.refusalMu.Lock()
-	if earlier := q.refused(); earlier != nil {
+// stop makes every waiting call and every later one return cause. On a queue that
+// has both failed and been closed, their error matches both causes.
+func (q *Queue) stop(cause error) {
+	q.stopMu.Lock()
+	if earlier := q.stoppedErr(); earlier != nil {
 		cause = fmt.Errorf("%w; %w", earlier, cause)
 	}
-	q.refusal.Store(&cause)
-	q.refusalMu.Unlock()
-	q.waiters.wakeAll()
+	q.stopped.Store(&cause)
+	q.stopMu.Unlock()
+	q.receivers.WakeAll()
+	q.groupReceivers.WakeAll()
+	q.idleWaiters.WakeAll()
 }
 
 // Close wakes every waiter with [ErrClosed], ends the queue's goroutines and
@@ -157,7 +161,7 @@ func (q *Queue) refuse(cause error) {
 // gets ErrClosed.
 func (q *Queue) Close() error {
 	q.closeOnce.Do(func() {
-		q.refuse(ErrClosed)
+		q.stop(ErrClosed)
 		q.awaitCalls()
 		q.stopSweeper()
 		if q.durable != nil {
@@ -167,21 +171,22 @@ func (q *Queue) Close() error {
 	return q.closeErr
 }
 
-// awaitCalls returns once the calls that came in before a refusal have made
-// their changes. Stripes come last, because a call may take one under its shard.
+// awaitCalls returns once the calls that began before stop have made their changes.
+// The stripes come last, because an ack can lock a stripe while it holds a shard.
 func (q *Queue) awaitCalls() {
 	for _, s := range q.shards {
-		passThrough(&s.batches)
+		awaitUnlock(&s.batchGate)
 	}
 	for _, s := range q.shards {
-		s.lock()
+		s.mu.Lock()
+		s.fireDueTimers()
 		s.unlock()
 	}
 	q.awaitStripes()
 }
 
-// passThrough waits for whoever holds l now.
-func passThrough(l sync.Locker) {
+// awaitUnlock waits until whoever holds l now has unlocked it.
+func awaitUnlock(l sync.Locker) {
 	l.Lock()
 	defer l.Unlock()
 }

@@ -3,6 +3,7 @@ package payq
 import (
 	"context"
 	"maps"
+	"time"
 	"unsafe"
 
 	"github.com/payq/payq/internal/spec"
@@ -31,19 +32,36 @@ func (q *Queue) ReceiveBatch(ctx context.Context, dst []Message, opts ...Receive
 	return q.receive(ctx, dst, opts, true)
 }
 
+// ReceiveOption changes the terms of one receive. Of two options of one kind,
+// the later holds.
+type ReceiveOption spec.Option
+
+// WithVisibility sets the length of this lease, in place of the queue's
+// VisibilityTimeout. It must be above zero, and at most ten years.
+func WithVisibility(d time.Duration) ReceiveOption { return ReceiveOption(spec.VisibilityOption(d)) }
+
+// WithOwner names the holder of this lease, for [Status].Owner. The name has
+// the limits of an ID, but may be empty.
+func WithOwner(name string) ReceiveOption { return ReceiveOption(spec.OwnerOption(name)) }
+
+// FromGroup takes nothing but the head of this group.
+func FromGroup(group string) ReceiveOption { return ReceiveOption(spec.GroupOption(group)) }
+
 // A receive is one call's terms, and what it has taken so far.
 type receive struct {
 	*spec.Terms // by pointer, or dst would escape to the heap along with Owner
 	dst         []Message
 	taken       int
-	// A batch stops here, or it could take again what it has already taken.
+	// firstDeadline is when the first of its leases ends. A batch stops taking then,
+	// or it could take one of its own payments again.
 	firstDeadline instant
-	// The journal's positions when the last of them became ready, and was leased.
-	readiedAt, leasedAt uint64
+	// The positions in the journal of the last record that made one of the payments
+	// ready, and of the last record of their leases.
+	readyPosition, leasePosition uint64
 }
 
 func (q *Queue) receive(ctx context.Context, dst []Message, opts []ReceiveOption, wait bool) (int, error) {
-	var r receive // set field by field, since the copy of a literal stalls
+	var r receive // set field by field, which is measurably faster than copying a literal
 	r.Terms, r.dst, r.firstDeadline = &spec.Terms{Visibility: q.cfg.VisibilityTimeout}, dst, never
 	err := q.enter(ctx)
 	if err == nil && len(dst) != 1 {
@@ -55,12 +73,13 @@ func (q *Queue) receive(ctx context.Context, dst []Message, opts []ReceiveOption
 	if err != nil {
 		return 0, err
 	}
-	if q.take(&r); r.taken == 0 {
+	q.take(&r)
+	if r.taken == 0 {
 		if err := q.awaitPayment(ctx, &r, wait); err != nil {
 			return 0, err
 		}
 	}
-	if err := q.confirmLeases(&r); err != nil {
+	if err := q.awaitDeliveries(&r); err != nil {
 		clear(dst[:r.taken])
 		return 0, err
 	}
@@ -72,25 +91,31 @@ func (q *Queue) receive(ctx context.Context, dst []Message, opts []ReceiveOption
 	return r.taken, nil
 }
 
-// awaitPayment returns nil once r has taken something.
+// awaitPayment follows a take that found nothing. It returns nil once r has taken something.
 func (q *Queue) awaitPayment(ctx context.Context, r *receive, wait bool) error {
 	if !wait {
-		if err := q.refused(); err != nil {
+		if err := q.stoppedErr(); err != nil {
 			return err
 		}
 		return ErrEmpty
 	}
-	for want := (interest{group: r.Group}); r.taken == 0; {
-		woken := q.waiters.await(ctx, want, func() bool {
+	// Receivers of one group wait apart, so that they use up no wake-up that is meant
+	// for a receiver of any payment.
+	waiters := &q.receivers
+	if r.Group != "" {
+		waiters = &q.groupReceivers
+	}
+	for r.taken == 0 {
+		woken := waiters.Wait(ctx, r.Group, func() bool {
 			q.take(r)
-			return r.taken > 0 || q.refused() != nil
+			return r.taken > 0 || q.stoppedErr() != nil
 		})
 		if r.taken > 0 {
 			break
 		}
 		if err := q.enter(ctx); err != nil {
 			if woken {
-				q.waiters.wake(want, 1)
+				waiters.Wake(r.Group, 1)
 			}
 			return err
 		}

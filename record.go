@@ -111,10 +111,10 @@ type standing struct {
 
 func appendStanding(b []byte, e *entry) []byte {
 	inFlight := e.state == StateInFlight
-	b = append(b, byte(e.state), flagIf(e.delivered, flagDelivered)|flagIf(inFlight && e.final, flagFinal))
+	b = append(b, byte(e.state), flagIf(e.delivered, flagDelivered)|flagIf(inFlight && e.lastAttempt, flagFinal))
 	b = appendText(appendWord(binary.AppendUvarint(b, uint64(e.deliveries)), e.at), e.reason())
 	if inFlight {
-		b = appendWord(b, e.serial)
+		b = appendWord(b, e.generation())
 	}
 	return b
 }

@@ -19,13 +19,13 @@ const generationGap = 1 << 32
 type replay struct {
 	q          *Queue
 	now        instant
-	applied    uint64 // records so far; a ready entry's serial is this count when it became ready
+	applied    uint64 // records so far; a ready entry's readyPosition is this count when it became ready
 	crashedAt  uint64 // the count at the latest crash
 	generation uint64 // the highest recorded
 	liveBytes  int64
 }
 
-func newReplay(q *Queue) *replay { return &replay{q: q, now: q.clock.now()} }
+func newReplay(q *Queue) *replay { return &replay{q: q, now: q.clock.Now()} }
 
 // Apply applies the next record, or says why it can't follow the earlier ones.
 func (r *replay) Apply(record []byte) error {
@@ -60,23 +60,23 @@ func (r *replay) open(d *decoder) error {
 
 func (r *replay) submit(d *decoder) error {
 	var (
-		p     Payment
-		draft draft
+		p   Payment
+		sub submission
 	)
 	d.payment(&p)
 	submittedAt, st := instant(d.word()), d.standing()
 	if err := d.end(); err != nil {
 		return err
 	}
-	if err := r.q.prepare(&draft, &p); err != nil {
+	if err := r.q.prepare(&sub, &p); err != nil {
 		return fmt.Errorf("%w: %s", errMalformed, err.Error()) // not wrapped: the caller's argument was fine
 	}
-	if err := r.vacate(draft.shard, draft.hash, p.ID); err != nil {
+	if err := r.vacate(sub.shard, sub.hash, p.ID); err != nil {
 		return err
 	}
-	e := draft.shard.insert(&draft, &p, submittedAt)
+	e := sub.shard.insert(&sub, &p, submittedAt)
 	r.liveBytes += unfinishedBytes(e)
-	return r.attach(draft.shard, e, st)
+	return r.attach(sub.shard, e, st)
 }
 
 // vacate makes way for an id by dropping its earlier use, which the queue had
@@ -99,16 +99,19 @@ func (r *replay) attach(s *shard, e *entry, st standing) error {
 	if blocked && e.member == nil || !blocked && e.member != nil && !e.member.isHead {
 		return fmt.Errorf("payment %q can't be %s at its place in its group", e.id, st.state)
 	}
-	e.deliveries, e.delivered, e.final = st.deliveries, st.flags&flagDelivered != 0, st.flags&flagFinal != 0
+	e.deliveries, e.delivered, e.lastAttempt = st.deliveries, st.flags&flagDelivered != 0, st.flags&flagFinal != 0
 	if string(st.reason) != e.reason() {
 		r.liveBytes += int64(len(st.reason) - len(e.reason()))
 		s.setReason(e, string(st.reason))
 	}
-	if e.serial = r.applied; st.state == StateInFlight {
-		e.serial, r.generation = st.generation, max(r.generation, st.generation)
+	if st.state == StateInFlight {
+		e.setGeneration(st.generation)
+		r.generation = max(r.generation, st.generation)
+	} else {
+		e.setReadyPosition(r.applied)
 	}
-	s.attach(e, st.state, st.at)
-	s.readied = 0 // nobody waits yet
+	s.enterState(e, st.state, st.at)
+	s.newlyReady = 0 // nobody waits yet
 	return nil
 }
 
@@ -131,7 +134,7 @@ func (r *replay) update(d *decoder) error {
 	if err != nil {
 		return err
 	}
-	s.detach(e)
+	s.leaveState(e)
 	return r.attach(s, e, st)
 }
 
@@ -173,7 +176,7 @@ func (r *replay) remember(d *decoder) error {
 		return err
 	}
 	s.ids.AddFinished(hash, id, f)
-	s.forgetBy(instant(f.ForgetAt))
+	s.scheduleForgetting(instant(f.ForgetAt))
 	r.liveBytes += finishedBytes(1, len(id))
 	return nil
 }
@@ -183,12 +186,10 @@ func (r *replay) remember(d *decoder) error {
 // being ready only by a delivery or a cancel, so once at the end is enough.
 func (r *replay) markExposed() {
 	for _, s := range r.q.shards {
-		for _, list := range s.ready {
-			list.each(&s.slab, func(e *entry) {
-				e.delivered = e.delivered || e.serial <= r.crashedAt
-				e.serial = 0
-			})
-		}
+		s.ready.each(&s.slab, func(e *entry) {
+			e.delivered = e.delivered || e.readyPosition() <= r.crashedAt
+			e.setReadyPosition(0)
+		})
 	}
 }
 
@@ -225,12 +226,12 @@ func (r *replay) resume(clean bool) {
 func (s *shard) endLeases() {
 	s.mu.Lock()
 	leases := sortedTimers(s.leases)
-	now := s.q.clock.now()
+	now := s.q.clock.Now()
 	for _, t := range leases {
-		s.detach(t.entry)
-		s.attach(t.entry, StateInFlight, now)
+		s.leaveState(t.entry)
+		s.enterState(t.entry, StateInFlight, now)
 	}
-	s.catchUp()
+	s.fireDueTimers()
 	s.unlock()
 }
 

@@ -1,6 +1,7 @@
 package payq
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -15,60 +16,69 @@ func (q *Queue) Ack(ctx context.Context, id string, r Receipt) error {
 	if err := q.enter(ctx); err != nil {
 		return err
 	}
-	return q.confirm(q.ack(id, r, false))
+	return q.awaitSync(q.ack(id, r, false))
 }
 
-// ack doesn't catch up, so a mass expiry can't make it late. Within a batch it
-// goes on after a Close has begun.
-func (q *Queue) ack(id string, r Receipt, inBatch bool) (err error) {
-	s := q.issuerOf(r)
-	if s == nil {
-		return q.refuseReceipt(id)
+// AckBatch acknowledges up to 100,000 messages, as if one by one and in order.
+//
+// If any is refused, the result is a [*BatchError], and the others were
+// acknowledged. An error of the whole call is returned bare.
+func (q *Queue) AckBatch(ctx context.Context, ms []Message) error {
+	return q.callBatch(ctx, len(ms), func(b batch) batch {
+		for i := 0; i < len(ms); {
+			if acked := q.ackRun(ms[i:min(i+maxPerLockHold, len(ms))]); acked > 0 {
+				i += acked
+				continue
+			}
+			b.setError(i, q.ack(ms[i].ID, ms[i].Receipt, true))
+			i++
+		}
+		return b
+	})
+}
+
+// ackRun acknowledges, in one hold of the mutex, the leading messages that are live,
+// come from one shard and have no group. ReceiveBatch hands messages out in such runs.
+func (q *Queue) ackRun(ms []Message) (acked int) {
+	s := q.issuerOf(ms[0].Receipt)
+	if s == nil || ms[0].Group != "" {
+		return 0
 	}
-	var hold groupHold
 	s.mu.Lock()
-	now := q.clock.now()
-	e := s.leased(id, r, now)
-	for e != nil && e.member != nil && !hold.covers(s, e) {
-		now = q.clock.now()
-		e = s.leased(id, r, now)
+	now := q.clock.Now()
+	for ; acked < len(ms) && q.issuerOf(ms[acked].Receipt) == s; acked++ {
+		e := s.liveLease(ms[acked].ID, ms[acked].Receipt, now)
+		if e == nil || e.member != nil {
+			break
+		}
+		e.at = now // ends the lease, in case the run has this message twice
 	}
-	if !inBatch {
-		err = q.refused()
+	// In reverse order each lease is the last of its heap, so removing it moves no other.
+	for i := acked - 1; i >= 0; i-- {
+		s.finish(s.slab.at(ms[i].Receipt.slot()), StateCompleted, now)
 	}
-	if err == nil && e != nil {
-		s.counters.acked++
-		hold.newHead = s.finish(e, StateCompleted, now)
-	}
+	s.counters.acked += uint64(acked)
 	s.unlock()
-	hold.release()
-	if err == nil && e == nil {
-		return q.refuseReceipt(id)
-	}
-	return err
+	return acked
 }
 
 // ChangeVisibility sets a lease's deadline to d from now, whether that is longer
 // or shorter. The receipt stays the same. Zero ends the lease as expiry does.
 func (q *Queue) ChangeVisibility(ctx context.Context, id string, r Receipt, d time.Duration) error {
 	if d == 0 {
-		return q.endLease(ctx, id, r, 0, (*shard).expire)
+		return q.change(ctx, nil, change{id: id, receipt: r}, (*shard).expire)
 	}
-	if err := q.enter(ctx); err != nil {
+	if err := cmp.Or(q.enter(ctx), spec.CheckDuration("the visibility", d)); err != nil {
 		return err
 	}
-	if err := spec.CheckDuration("the visibility", d); err != nil {
-		return err
-	}
-	// No record and no wait for the disk: a restart ends every lease anyway.
-	err := q.withLease(id, r, (*shard).readClock, func(s *shard, e *entry, now instant) {
-		s.detach(e)
-		s.attach(e, StateInFlight, now.add(d))
+	err := q.lockAndChange(change{id: id, receipt: r, renewal: true}, func(s *shard, e *entry, now instant) {
+		s.leaveState(e)
+		s.enterState(e, StateInFlight, now.Add(d))
 	})
-	if err != nil {
-		return q.confirm(err)
+	if err == nil {
+		return nil // a restart ends every lease, so a renewal needs no record and no sync
 	}
-	return nil
+	return q.awaitSync(err)
 }
 
 // Nack ends a lease as a failure. The payment is ready again after the delay, or
@@ -76,7 +86,7 @@ func (q *Queue) ChangeVisibility(ctx context.Context, id string, r Receipt, d ti
 // 1 KiB of valid UTF-8.
 func (q *Queue) Nack(ctx context.Context, id string, r Receipt, delay time.Duration, reason string) error {
 	reason = spec.TrimReason(reason)
-	return q.endLease(ctx, id, r, delay, func(s *shard, e *entry, now instant) {
+	return q.change(ctx, spec.CheckDuration("the delay", delay), change{id: id, receipt: r}, func(s *shard, e *entry, now instant) {
 		s.counters.nacked++
 		s.fail(e, reason, delay, now)
 	})
@@ -85,9 +95,9 @@ func (q *Queue) Nack(ctx context.Context, id string, r Receipt, delay time.Durat
 // Postpone ends a lease without counting the delivery, and the payment is ready
 // again after the delay. It is for "not settled yet, ask later".
 func (q *Queue) Postpone(ctx context.Context, id string, r Receipt, delay time.Duration) error {
-	return q.endLease(ctx, id, r, delay, func(s *shard, e *entry, now instant) {
+	return q.change(ctx, spec.CheckDuration("the delay", delay), change{id: id, receipt: r}, func(s *shard, e *entry, now instant) {
 		e.deliveries--
-		s.requeue(e, now.add(delay), now)
+		s.requeue(e, now.Add(delay), now)
 	})
 }
 
@@ -95,42 +105,8 @@ func (q *Queue) Postpone(ctx context.Context, id string, r Receipt, delay time.D
 // redriven or canceled. The reason is cut to 1 KiB of valid UTF-8.
 func (q *Queue) Reject(ctx context.Context, id string, r Receipt, reason string) error {
 	reason = spec.TrimReason(reason)
-	return q.endLease(ctx, id, r, 0, func(s *shard, e *entry, now instant) {
-		e.final = true
+	return q.change(ctx, nil, change{id: id, receipt: r}, func(s *shard, e *entry, now instant) {
+		e.lastAttempt = true
 		s.fail(e, reason, 0, now)
 	})
-}
-
-// A leaseChange runs under the shard's lock, on the entry of a live lease.
-type leaseChange func(s *shard, e *entry, now instant)
-
-// endLease catches up first, so that the payment goes behind those due before it.
-func (q *Queue) endLease(ctx context.Context, id string, r Receipt, delay time.Duration, end leaseChange) error {
-	if err := q.enter(ctx); err != nil {
-		return err
-	}
-	if err := spec.CheckDuration("the delay", delay); err != nil {
-		return err
-	}
-	return q.confirm(q.withLease(id, r, (*shard).catchUp, end))
-}
-
-func (s *shard) readClock() instant { return s.q.clock.now() }
-
-func (q *Queue) withLease(id string, r Receipt, readTime func(*shard) instant, change leaseChange) error {
-	s := q.issuerOf(r)
-	if s == nil {
-		return q.refuseReceipt(id)
-	}
-	s.mu.Lock()
-	now := readTime(s)
-	e, err := s.leased(id, r, now), q.refused()
-	if err == nil && e != nil {
-		change(s, e, now)
-	}
-	s.unlock()
-	if err == nil && e == nil {
-		return q.refuseReceipt(id)
-	}
-	return err
 }

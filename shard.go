@@ -1,5 +1,41 @@
 package payq
 
+// The engine is in four files. This one holds a shard and the changes of a payment's
+// state. router.go picks shards, lease.go grants and ends leases, and sweeper.go
+// makes time pass.
+//
+// Why no payment is lost: an id always hashes to the same shard, and the shard keeps
+// one entry for it, in exactly one state. A receive only moves the entry from a ready
+// list to the lease heap, and a lease that isn't acknowledged in time moves it back,
+// or makes it a dead letter. Only finish removes an entry, and only an ack or a
+// cancel calls that.
+//
+//	submit ─▶ blocked ─▶ delayed ─▶ ready ─▶ in flight ─▶ completed
+//	          (a submit can start   ▲ ▲       │   │
+//	           in any of the three) │ └───────┘   ▼
+//	                                │  retry     dead
+//	                                └─────────────┘ redrive
+//
+// A retry with a delay passes through delayed, and a cancel finishes a payment from
+// any state but in flight.
+//
+// Why none is acknowledged twice: an ack checks the receipt and finishes the payment
+// in one hold of the shard's mutex, so a second ack finds no lease (see liveLease).
+// The finished id stays in the shard's id set, where it refuses a second submit until
+// Config.Retention has passed, which by default is never.
+//
+// Why both still hold after a crash, on a journal: each change appends a record while
+// the shard is locked (the log methods, which do nothing in memory), and the call
+// returns only after it has unlocked and that record is synced (awaitSync). Open
+// replays the records, and ends every restored lease as expired.
+//
+// Locks are taken in this order, and never two of one kind:
+//
+//  1. a shard's batchGate, which only Close ever waits for
+//  2. a stripe of the group table (see group.go)
+//  3. a shard's mutex
+//  4. the mutex of a wait list, of the sweeper or of the journal
+
 import (
 	"fmt"
 	"sync"
@@ -8,54 +44,53 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/payq/payq/internal/cpu"
 	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/spec"
 )
 
-// piece is the most payments that one hold of a shard's lock moves, which keeps
-// the hold to tens of microseconds.
-const piece = 128
+// maxPerLockHold is the most payments that a call moves before it unlocks the shard,
+// which keeps other calls from waiting more than tens of microseconds.
+const maxPerLockHold = 128
 
-// A shard holds the payments whose ids hash to it. Its methods need its lock,
-// unless they say otherwise. Whenever the lock is free:
+// A shard holds the payments whose ids hash to it. Its methods need its mutex,
+// unless they say otherwise. Whenever the mutex is free:
 //
-//  1. An unfinished payment has one entry, which ids finds, and is in the
-//     collection of its state and no other.
-//  2. readyRanks has a bit for exactly the ready lists that aren't empty.
-//  3. due is no later than any timer, and the sweeper knows of it.
-//  4. With a journal, every change has been appended, in the order made.
+//  1. Each unfinished payment has one entry in the slab, and ids leads to it.
+//  2. A ready entry is on a ready list, a delayed one in delays, and one in flight in
+//     leases. A blocked or dead entry is in none of them.
+//  3. due is no later than any timer in the two heaps, and the sweeper knows of it.
+//  4. With a journal, every change has been appended, in the order in which it was made.
 type shard struct {
-	// Read without the lock, and seldom written.
-	q          *Queue
-	number     uint32
-	readyRanks atomic.Uint32
-	due        atomic.Int64
-	issuer     spec.Issuer
-	_          [16]byte  // to a cache line, with the allocator's 8-byte header
-	ids        idset.Set // its last lines are written under the lock
-	_          [56]byte
+	// These are read without the mutex, and seldom written.
+	q      *Queue
+	number uint32
+	due    atomic.Int64
+	issuer spec.Issuer // a random UUID that marks the receipts of this shard, in this Queue only
+	ids    idset.Set   // every unfinished and remembered id; only Prefetch may skip the mutex
+	_      cpu.Pad
 
 	mu         sync.Mutex
-	ready      [priorityCount]readyList
-	readied    int32 // since the lock was taken: each is owed a wake-up
+	ready      readyLists
+	newlyReady int32 // payments made ready in this hold of the mutex; unlock wakes a receiver for each
 	counts     [StateDead + 1]int32
 	generation uint64 // of the latest lease
 	counters   counters
-	slab       slab
+	slab       slab // the storage of the entries
 	leases     timerHeap
 	delays     timerHeap
-	timersSet  uint64
+	timersSet  uint64 // numbers the timers, to order those with equal times
 
-	forgetAt   instant // no later than the first finished id's time, and known to the sweeper
-	finishes   uint64
-	idled      uint64 // how often it has run out of work
-	idleWanted bool   // a WaitIdle sleeps until it does
-	spareNotes spares[notes]
-	record     []byte // scratch for the journal
+	forgetAt    instant // no later than the first time at which an id is forgotten
+	finishes    uint64
+	idleCount   uint64 // how often the shard has run out of work
+	idleWanted  bool   // a WaitIdle sleeps until that happens again
+	spareExtras spares[extras]
+	record      []byte // scratch space for a journal record
 
-	// These don't need the lock.
+	// These don't need the mutex.
 	staleReceipts atomic.Uint64
-	batches       sync.RWMutex // read-locked by a batch, so that Close can't cut it in two
+	batchGate     sync.RWMutex // read-locked by a batch, so that Close can't cut it in two
 }
 
 type counters struct {
@@ -69,7 +104,7 @@ func newShard(q *Queue, number int) *shard {
 		number: uint32(number),
 		issuer: spec.NewIssuer(uuid.New()),
 		// Starting at the wall clock puts a later queue's generations above this one's.
-		generation: uint64(max(q.clock.start, 0)),
+		generation: uint64(max(q.clock.Now(), 0)),
 		slab:       slab{maxEmpty: max(sparePages/len(q.shards), 1)},
 		forgetAt:   never,
 	}
@@ -78,27 +113,25 @@ func newShard(q *Queue, number int) *shard {
 	return s
 }
 
-// lock locks the shard, and returns a time at which none of its timers is due.
-func (s *shard) lock() instant {
+// lockAndFireTimers locks the shard, and ends the leases and delays that are due.
+// It returns the present time, at which no timer of the shard is due.
+func (s *shard) lockAndFireTimers() instant {
 	s.mu.Lock()
-	if now := s.q.clock.now(); int64(now) < s.due.Load() {
-		return now // as catchUp would, without the call
-	}
-	return s.catchUp()
+	return s.fireDueTimers()
 }
 
-// unlock unlocks the shard, and then wakes receivers for what has become ready.
+// unlock unlocks the shard, and then wakes a receiver for each payment that has become ready.
 func (s *shard) unlock() {
-	readied := s.readied
-	s.readied = 0
+	newlyReady := s.newlyReady
+	s.newlyReady = 0
 	s.mu.Unlock()
-	if readied > 0 {
-		s.q.waiters.wakeReceivers(int(readied))
+	if newlyReady > 0 {
+		s.q.receivers.Wake("", int(newlyReady))
 	}
 }
 
-// find returns the entry of an unfinished id. Otherwise it returns nil, and the
-// state of a finished id or zero for an unknown one.
+// find returns the entry and the state of an unfinished id. For a finished id it
+// returns only the state, and for an unknown id the zero State.
 func (s *shard) find(id string, now instant) (*entry, State) {
 	ref := s.ids.Find(s.q.hasher.Hash(id), id, int64(now))
 	if at, unfinished := ref.Slot(); unfinished {
@@ -111,39 +144,43 @@ func (s *shard) find(id string, now instant) (*entry, State) {
 	return nil, State(s.ids.Finished(ref).State)
 }
 
-// accept takes in a payment, or says why not. One with a group needs its stripe.
-func (s *shard) accept(d *draft, p *Payment, now instant) error {
-	if ref := s.ids.Find(d.hash, p.ID, int64(now)); ref != 0 {
-		return s.refuseRepeat(d, p, ref)
+// accept takes in a payment whose id is new, or says why it can't. If the payment
+// has a group, the caller must also hold that group's stripe.
+func (s *shard) accept(sub *submission, p *Payment, now instant) error {
+	if ref := s.ids.Find(sub.hash, p.ID, int64(now)); ref != 0 {
+		return s.refuseRepeat(sub, p, ref)
 	}
-	if d.skip {
+	if sub.skip {
 		return spec.Skipped(p.ID, p.Group)
 	}
 	if s.ids.Full(s.slab.used) {
 		return fmt.Errorf("%w: a shard has no room to remember more ids; set a Retention, or more Shards", ErrFull)
 	}
-	if s.q.cfg.Capacity > 0 && !s.q.reserve() {
-		return fmt.Errorf("%w: it holds its Capacity of %d unfinished payments", ErrFull, s.q.cfg.Capacity)
+	if s.q.cfg.Capacity > 0 {
+		if err := s.q.reserveCapacity(); err != nil {
+			return err
+		}
 	}
-	e := s.insert(d, p, now)
+	e := s.insert(sub, p, now)
 	if e.member != nil && !e.member.isHead {
-		s.attach(e, StateBlocked, now.add(p.Delay))
+		s.enterState(e, StateBlocked, now.Add(p.Delay))
 	} else {
-		s.release(e, now.add(p.Delay), now)
+		s.schedule(e, now.Add(p.Delay), now)
 	}
 	s.counters.submitted++
 	s.logSubmit(e)
 	return nil
 }
 
-func (s *shard) refuseRepeat(d *draft, p *Payment, ref idset.Ref) error {
+// refuseRepeat answers a submit of a known id with ErrDuplicate or ErrConflict.
+func (s *shard) refuseRepeat(sub *submission, p *Payment, ref idset.Ref) error {
 	var same bool
 	if at, unfinished := ref.Slot(); unfinished {
 		var first Payment
 		s.slab.at(slot(at)).payment(&first)
 		same = first.Amount == p.Amount && first.Currency == p.Currency && first.Group == p.Group && first.Body == p.Body
 	} else {
-		same = s.ids.Finished(ref).Fingerprint == d.fingerprint
+		same = s.ids.Finished(ref).Fingerprint == sub.fingerprint
 	}
 	if same {
 		s.counters.duplicates++
@@ -153,71 +190,53 @@ func (s *shard) refuseRepeat(d *draft, p *Payment, ref idset.Ref) error {
 	return spec.Repeat(p.ID, same)
 }
 
-// insert makes an entry in no state yet, at the back of its group if it has one.
-func (s *shard) insert(d *draft, p *Payment, submittedAt instant) *entry {
+// insert makes the entry of a new payment, at the back of its group if it has one.
+// The caller must give it a state before unlocking.
+func (s *shard) insert(sub *submission, p *Payment, submittedAt instant) *entry {
 	e := s.slab.alloc()
 	e.id, e.currency, e.body, e.amount, e.priority = p.ID, p.Currency, p.Body, p.Amount, p.Priority
-	e.submittedAt, e.hash, e.fingerprint = submittedAt, d.hash, d.fingerprint
-	if d.headers != nil || p.Delay != 0 {
-		n := s.notesOf(e)
-		n.headers, n.delay = d.headers, p.Delay
+	e.submittedAt, e.hash, e.fingerprint = submittedAt, sub.hash, sub.fingerprint
+	if sub.headers != nil || p.Delay != 0 {
+		x := s.ensureExtras(e)
+		x.headers, x.delay = sub.headers, p.Delay
 	}
-	if d.stripe != nil {
-		e.member = d.stripe.join(p.Group, s, e.slot)
+	if sub.stripe != nil {
+		e.member = sub.stripe.join(p.Group, s, e.slot)
 	}
-	s.ids.Add(d.hash, uint32(e.slot))
+	s.ids.Add(sub.hash, uint32(e.slot))
 	return e
 }
 
-func (s *shard) notesOf(e *entry) *notes {
-	if e.notes == nil {
-		e.notes = s.spareNotes.get()
-	}
-	return e.notes
-}
-
-func (s *shard) setReason(e *entry, reason string) {
-	if reason != e.reason() {
-		s.notesOf(e).reason = reason
-	}
-}
-
-// attach puts a detached entry into a state and that state's collection.
-func (s *shard) attach(e *entry, state State, at instant) {
+// enterState puts an entry into a state, and into that state's list or heap. The
+// entry must be new, or have left its previous state. The time is when a ready entry
+// became ready, when a delay or a lease ends, or when a dead entry died.
+func (s *shard) enterState(e *entry, state State, at instant) {
 	e.state, e.at = state, at
 	s.counts[state]++
 	switch state {
 	case StateReady:
-		rank := e.priority.rank()
-		if s.ready[rank].head == 0 {
-			s.q.noteRank(rank)
-			s.readyRanks.Or(1 << rank)
-		}
-		s.ready[rank].push(&s.slab, e)
-		s.readied++
+		s.q.notePriority(e.priority.rank())
+		s.ready.push(&s.slab, e)
+		s.newlyReady++
 		if e.member != nil {
-			s.q.waiters.wakeGroup(e.member.group)
+			s.q.groupReceivers.Wake(e.member.group, 1)
 		}
 	case StateDelayed:
 		s.setTimer(&s.delays, e)
 	case StateInFlight:
 		s.setTimer(&s.leases, e)
 	case StateDead:
-		if !s.busy() {
-			s.noteIdle()
-		}
+		s.noteIfIdle()
 	}
 }
 
-// detach takes an entry out of its state's collection.
-func (s *shard) detach(e *entry) {
+// leaveState takes an entry out of its state's list or heap. Before unlocking, the
+// caller must put it into another state or remove it.
+func (s *shard) leaveState(e *entry) {
 	s.counts[e.state]--
 	switch e.state {
 	case StateReady:
-		rank := e.priority.rank()
-		if s.ready[rank].remove(&s.slab, e); s.ready[rank].head == 0 {
-			s.readyRanks.And(^uint32(1 << rank))
-		}
+		s.ready.remove(&s.slab, e)
 	case StateDelayed:
 		s.delays.remove(e)
 	case StateInFlight:
@@ -225,85 +244,86 @@ func (s *shard) detach(e *entry) {
 	}
 }
 
-// release makes a detached entry ready, or delayed if it isn't due yet.
-func (s *shard) release(e *entry, due, now instant) {
+// schedule is enterState for a payment that may be delivered from due on.
+func (s *shard) schedule(e *entry, due, now instant) {
 	if due > now {
-		s.attach(e, StateDelayed, due)
+		s.enterState(e, StateDelayed, due)
 	} else {
-		s.attach(e, StateReady, now)
+		s.enterState(e, StateReady, now)
 	}
 }
 
-// requeue moves an entry to ready, or to delayed if it isn't due yet.
+// requeue moves an entry from its state to ready, or to delayed if it isn't due yet.
 func (s *shard) requeue(e *entry, due, now instant) {
-	s.detach(e)
-	s.release(e, due, now)
+	s.leaveState(e)
+	s.schedule(e, due, now)
 	s.logUpdate(e)
 }
 
-// fail ends a lease as a failure, which kills the payment if it was its last.
+// fail ends a lease as a failed attempt. The payment is retried after the delay, or
+// becomes a dead letter if that was its last attempt. A dead letter keeps its entry
+// until it is redriven or canceled.
 func (s *shard) fail(e *entry, reason string, delay time.Duration, now instant) {
 	s.logGrown(len(reason) - len(e.reason()))
 	s.setReason(e, reason)
-	if !e.final {
-		s.requeue(e, now.add(delay), now)
+	if !e.lastAttempt {
+		s.requeue(e, now.Add(delay), now)
 		return
 	}
-	s.detach(e)
-	s.attach(e, StateDead, now)
+	s.leaveState(e)
+	s.enterState(e, StateDead, now)
 	s.counters.deadLettered++
 	s.logUpdate(e)
 }
 
-// expire ends a lease as of the given time.
-func (s *shard) expire(e *entry, at instant) {
-	s.counters.expired++
-	s.fail(e, ReasonExpired, 0, at)
-}
-
-// finish completes or cancels a payment. One with a group needs its stripe, and
-// the caller must promote the result before it lets go of that.
+// finish completes or cancels a payment. If it has a group, the caller must hold the
+// group's stripe, and must promote the returned new head before unlocking that.
 func (s *shard) finish(e *entry, state State, now instant) (newHead *member) {
 	forgetAt := s.q.forgetTime(now)
 	s.logFinish(e, state, forgetAt)
 	newHead = s.remove(e, state, forgetAt)
-	// Under full load the sweeper gets too small a share of the processors to keep up alone.
-	if s.finishes++; now >= s.forgetAt && s.finishes%piece == 0 {
-		s.forget(now)
+	// Under full load the sweeper gets too little processor time to free ids as fast
+	// as they are forgotten, so callers help.
+	s.finishes++
+	if now >= s.forgetAt && s.finishes%maxPerLockHold == 0 {
+		s.forgetSomeIDs(now)
 	}
 	return newHead
 }
 
-// remove is finish without a record.
+// remove is the part of finish that a journal's replay shares. It frees the entry,
+// and remembers the id as finished until forgetAt.
 func (s *shard) remove(e *entry, state State, forgetAt instant) (newHead *member) {
-	s.detach(e)
+	s.leaveState(e)
 	s.ids.Finish(e.hash, uint32(e.slot), e.id, idset.Finished{State: uint8(state), Fingerprint: e.fingerprint, ForgetAt: int64(forgetAt)})
-	s.forgetBy(forgetAt)
+	s.scheduleForgetting(forgetAt)
 	if e.member != nil {
 		newHead = e.member.leave()
 	}
-	if e.notes != nil {
-		*e.notes = notes{}
-		s.spareNotes.put(e.notes)
+	if e.extras != nil {
+		s.spareExtras.put(e.extras)
 	}
-	s.slab.release(e)
+	s.slab.free(e) // zeroes the entry, so that no receipt matches it
 	if s.q.cfg.Capacity > 0 {
 		s.q.unfinished.Add(-1)
 	}
-	if !s.busy() {
-		s.noteIdle()
-	}
+	s.noteIfIdle()
 	return newHead
 }
 
+// busy reports whether the shard has a payment that is ready, delayed or in flight.
 func (s *shard) busy() bool {
 	return s.counts[StateReady]|s.counts[StateDelayed]|s.counts[StateInFlight] != 0
 }
 
-func (s *shard) noteIdle() {
-	s.idled++
+// noteIfIdle tells WaitIdle if the shard has run out of work.
+func (s *shard) noteIfIdle() {
+	if s.busy() {
+		return
+	}
+	s.idleCount++
 	if s.idleWanted {
 		s.idleWanted = false
-		s.q.waiters.wakeIdlers()
+		s.q.idleWaiters.WakeAll()
 	}
 }

@@ -4,11 +4,11 @@ import (
 	"math/bits"
 	"unsafe"
 
-	"github.com/payq/payq/internal/prefetch"
+	"github.com/payq/payq/internal/cpu"
 )
 
-// A slot names an entry of a slab: its page's number, above its place in the
-// page from 1. So zero is no entry.
+// A slot names an entry of a slab. Its high bits are the page's number, and its low
+// bits count the page's entries from 1, so the zero slot names no entry.
 type slot uint32
 
 const (
@@ -20,15 +20,22 @@ const (
 	sparePages = 128
 	// An empty slab with a longer page table than this starts afresh.
 	smallPageTable = 256
+	// Go's allocator puts a header of this size before a large object that has pointers.
+	allocatorHeaderBytes = 8
 )
 
-// A page is 8 KiB with the allocator's 8-byte header, and its entries begin on a cache line.
+// A page fills an 8 KiB allocation. Its header is padded to the size of an entry, so
+// that every entry begins on a cache line.
 type page struct {
-	free    uint64 // a bit for each entry
-	number  uint32
-	index   int32 // in slab.open
-	_       [104]byte
+	pageHeader
+	_       [unsafe.Sizeof(entry{}) - allocatorHeaderBytes - unsafe.Sizeof(pageHeader{})]byte
 	entries [pageEntries]entry
+}
+
+type pageHeader struct {
+	free   uint64 // a bit for each free entry
+	number uint32
+	index  int32 // in slab.open
 }
 
 // each visits the entries in one state. The page may be nil.
@@ -40,7 +47,8 @@ func (p *page) each(state State, visit func(*entry)) {
 	}
 }
 
-// A slab keeps entries by value. They never move, and empty pages are given back.
+// A slab stores a shard's entries in pages, so that a payment needs no allocation of
+// its own. An entry never moves, and empty pages are left to the garbage collector.
 type slab struct {
 	open  []*page // those with a free entry; the last is filled first
 	used  int
@@ -52,7 +60,8 @@ type slab struct {
 
 func (b *slab) at(s slot) *entry { return &b.pages[s>>pageBits].entries[s&pageEntries-1] }
 
-// find is at for a slot that may be anything. It may return a free entry.
+// find is like at, for a slot that may not exist, such as one from a caller's receipt.
+// It returns nil for those, and it may return a free entry.
 func (b *slab) find(s slot) *entry {
 	if s&pageEntries == 0 || int(s>>pageBits) >= len(b.pages) || b.pages[s>>pageBits] == nil {
 		return nil
@@ -60,15 +69,15 @@ func (b *slab) find(s slot) *entry {
 	return b.at(s)
 }
 
-// ID gives the set of ids the text of an unfinished one.
+// ID implements idset.Slots.
 func (b *slab) ID(s uint32) string { return b.at(slot(s)).id }
 
 func (b *slab) prefetch(s slot) {
 	address := uintptr(unsafe.Pointer(b.at(s)))
-	prefetch.Lines(address, address+unsafe.Sizeof(cacheLine{}))
+	cpu.Prefetch(address, address+cpu.CacheLine)
 }
 
-// alloc returns an entry that is zero but for its slot.
+// alloc returns a free entry, in which only the slot is set.
 func (b *slab) alloc() *entry {
 	if len(b.open) == 0 {
 		b.addPage()
@@ -78,8 +87,9 @@ func (b *slab) alloc() *entry {
 		b.empty--
 	}
 	i := bits.TrailingZeros64(p.free)
-	if p.free &= p.free - 1; p.free == 0 {
-		b.close(p)
+	p.free &^= 1 << i
+	if p.free == 0 {
+		b.removeFromOpen(p)
 	}
 	b.used++
 	e := &p.entries[i]
@@ -87,10 +97,11 @@ func (b *slab) alloc() *entry {
 	return e
 }
 
-func (b *slab) release(e *entry) {
+// free zeroes an entry, and makes its slot available again.
+func (b *slab) free(e *entry) {
 	p := b.pages[e.slot>>pageBits]
 	if p.free == 0 {
-		b.reopen(p)
+		b.addToOpen(p)
 	}
 	p.free |= 1 << ((e.slot - 1) & pageEntries)
 	*e = entry{}
@@ -101,17 +112,18 @@ func (b *slab) release(e *entry) {
 }
 
 func (b *slab) addPage() {
-	p := &page{free: allFree, number: uint32(len(b.pages))}
+	p := &page{pageHeader: pageHeader{free: allFree, number: uint32(len(b.pages))}}
 	if last := len(b.vacant) - 1; last >= 0 {
 		p.number, b.vacant = b.vacant[last], b.vacant[:last]
 		b.pages[p.number] = p
 	} else {
 		b.pages = append(b.pages, p)
 	}
-	b.reopen(p)
+	b.addToOpen(p)
 	b.empty++
 }
 
+// retire keeps a page that has become empty as a spare, or drops it.
 func (b *slab) retire(p *page) {
 	switch {
 	case b.used == 0 && len(b.pages) > smallPageTable:
@@ -119,56 +131,20 @@ func (b *slab) retire(p *page) {
 	case b.empty < b.maxEmpty:
 		b.empty++
 	default:
-		b.close(p)
+		b.removeFromOpen(p)
 		b.pages[p.number] = nil
 		b.vacant = append(b.vacant, p.number)
 	}
 }
 
-func (b *slab) reopen(p *page) {
+func (b *slab) addToOpen(p *page) {
 	p.index = int32(len(b.open))
 	b.open = append(b.open, p)
 }
 
-func (b *slab) close(p *page) {
+func (b *slab) removeFromOpen(p *page) {
 	last := len(b.open) - 1
 	b.open[last].index = p.index
 	b.open[p.index] = b.open[last]
 	b.open[last], b.open = nil, b.open[:last]
-}
-
-// A readyList is a FIFO of entries, linked through the slab. The head's link
-// back and the tail's link forward mean nothing, so that taking the head
-// touches no other entry.
-type readyList struct{ head, tail slot }
-
-func (l *readyList) push(b *slab, e *entry) {
-	if l.head == 0 {
-		l.head = e.slot
-	} else {
-		b.at(l.tail).next, e.place = e.slot, uint32(l.tail)
-	}
-	l.tail = e.slot
-}
-
-func (l *readyList) remove(b *slab, e *entry) {
-	switch previous := slot(e.place); {
-	case l.head == l.tail:
-		*l = readyList{}
-	case e.slot == l.head:
-		l.head = e.next
-	case e.slot == l.tail:
-		l.tail = previous
-	default:
-		b.at(previous).next, b.at(e.next).place = e.next, e.place
-	}
-}
-
-// each visits the entries in order. Visit must leave the list alone.
-func (l *readyList) each(b *slab, visit func(*entry)) {
-	for s := l.head; s != 0; s = b.at(s).next {
-		if visit(b.at(s)); s == l.tail {
-			return
-		}
-	}
 }

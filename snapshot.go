@@ -22,9 +22,7 @@ func (r *replay) Snapshot(emit func(record []byte) error) error {
 			err = emit(record)
 		}
 	}
-	for _, list := range s.ready {
-		list.each(&s.slab, write)
-	}
+	s.ready.each(&s.slab, write)
 	for _, t := range sortedTimers(s.leases, s.delays) {
 		write(t.entry)
 	}

@@ -2,7 +2,9 @@ package payq
 
 import (
 	"context"
+	"fmt"
 	"maps"
+	"math/bits"
 
 	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/spec"
@@ -17,16 +19,31 @@ func (q *Queue) Submit(ctx context.Context, p Payment) error {
 	if err := q.enter(ctx); err != nil {
 		return err
 	}
-	var d draft
-	if err := q.prepare(&d, &p); err != nil {
+	var sub submission
+	if err := q.prepare(&sub, &p); err != nil {
 		return err
 	}
-	return q.confirm(q.submit(&d, &p, false))
+	return q.awaitSync(q.submit(&sub, &p, false))
 }
 
-// A draft is all the work on a payment that needs no lock. It doesn't point to
-// the payment, which would then escape to the heap.
-type draft struct {
+// SubmitBatch submits up to 100,000 payments, as if one by one and in order.
+//
+// If any is refused, the result is a [*BatchError], and the others were
+// accepted. Once an item gets [ErrInvalid], [ErrConflict] or [ErrFull], the later
+// new items of its group get [ErrSkipped], so that none runs without its
+// predecessor. An error of the whole call is returned bare.
+func (q *Queue) SubmitBatch(ctx context.Context, ps []Payment) error {
+	return q.callBatch(ctx, len(ps), func(b batch) batch {
+		for first := 0; first < len(ps); first += windowItems {
+			q.submitWindow(&b, first, ps[first:min(first+windowItems, len(ps))])
+		}
+		return b
+	})
+}
+
+// A submission holds what is worked out about a payment before any lock is taken.
+// It doesn't point to the payment, which would then escape to the heap.
+type submission struct {
 	shard       *shard            // nil if the payment is invalid
 	stripe      *stripe           // nil without a group
 	headers     map[string]string // the queue's own copy
@@ -35,53 +52,123 @@ type draft struct {
 	skip        bool // it follows a refused payment of its group in a batch
 }
 
-func (q *Queue) prepare(d *draft, p *Payment) error {
-	// The search for the id misses the cache. Starting it first hides it behind the rest.
+// prepare validates p, and fills in sub.
+func (q *Queue) prepare(sub *submission, p *Payment) error {
+	// Looking up the id will miss the cache. The prefetch overlaps that wait with the work below.
 	s, hash := q.shardOf(p.ID), q.hasher.Hash(p.ID)
 	s.ids.Prefetch(hash)
 	if err := validate(p); err != nil {
 		return err
 	}
-	d.shard, d.hash = s, hash
-	d.fingerprint = spec.Fingerprint(p.Amount, p.Currency, p.Group, p.Body)
+	sub.shard, sub.hash = s, hash
+	sub.fingerprint = spec.Fingerprint(p.Amount, p.Currency, p.Group, p.Body)
 	if p.Group != "" {
-		d.stripe = q.stripeOf(p.Group)
+		sub.stripe = q.stripeOf(p.Group)
 	}
 	if len(p.Headers) > 0 {
-		d.headers = maps.Clone(p.Headers)
+		sub.headers = maps.Clone(p.Headers)
 	}
 	return nil
 }
 
-// submit offers one payment to its shard. Within a batch it goes on after a Close has begun.
-func (q *Queue) submit(d *draft, p *Payment, inBatch bool) (err error) {
-	if d.stripe != nil {
-		d.stripe.mu.Lock()
+// submit locks a payment's group and shard, and offers it to the shard. A submit within
+// a batch goes on after Close has begun, because Close waits for the whole batch.
+func (q *Queue) submit(sub *submission, p *Payment, inBatch bool) (err error) {
+	if sub.stripe != nil {
+		sub.stripe.mu.Lock()
 	}
-	s := d.shard
-	now := s.lock()
+	s := sub.shard
+	now := s.lockAndFireTimers()
 	if !inBatch {
-		err = q.refused()
+		err = q.stoppedErr()
 	}
 	if err == nil {
-		err = s.accept(d, p, now)
+		err = s.accept(sub, p, now)
 	}
 	s.unlock()
-	if d.stripe != nil {
-		d.stripe.mu.Unlock()
+	if sub.stripe != nil {
+		sub.stripe.mu.Unlock()
 	}
 	return err
 }
 
-// reserve counts one more unfinished payment, if the Capacity allows it.
-func (q *Queue) reserve() bool {
+// A batch is submitted in windows of this many items, so that their submissions fit on
+// the stack, and a set of them fits in the bits of a uint64.
+const windowItems = 64
+
+func (q *Queue) submitWindow(b *batch, first int, ps []Payment) {
+	var subs [windowItems]submission
+	// The order of items in different shards matters only within a group, or when
+	// they compete for the last of the Capacity.
+	ordered := q.cfg.Capacity > 0
+	for i := range ps {
+		b.setError(first+i, q.prepare(&subs[i], &ps[i]))
+		ordered = ordered || ps[i].Group != ""
+	}
+	if !ordered {
+		submitByShard(b, first, subs[:len(ps)], ps, q.clock.Now())
+		return
+	}
+	for i := range ps {
+		group := ps[i].Group
+		if sub := &subs[i]; sub.shard != nil {
+			sub.skip = b.failedGroups[group]
+			b.setError(first+i, q.submit(sub, &ps[i], true))
+		}
+		if group != "" && b.errs != nil && spec.HoldsGroup(b.errs[first+i]) {
+			if b.failedGroups == nil {
+				b.failedGroups = map[string]bool{}
+			}
+			b.failedGroups[group] = true
+		}
+	}
+}
+
+// submitByShard locks each shard once for all of its payments. One reading of the clock
+// serves them all, because a submit ends no lease, so any time within the call will do.
+func submitByShard(b *batch, first int, subs []submission, ps []Payment, now instant) {
+	var buckets [windowItems]uint64 // sets of items, by their shard's number modulo windowItems
+	var pending uint64              // the set of items that are still to be submitted
+	for i := range subs {
+		if sub := &subs[i]; sub.shard != nil {
+			buckets[sub.shard.number%windowItems] |= 1 << i
+			pending |= 1 << i
+		}
+	}
+	// The first round skips shards that are locked. By the second they are usually free.
+	for round := 0; pending != 0; round++ {
+		for left := pending; left != 0; {
+			s := subs[bits.TrailingZeros64(left)].shard
+			bucket := buckets[s.number%windowItems]
+			left &^= bucket
+			if round > 0 {
+				s.mu.Lock()
+			} else if !s.mu.TryLock() {
+				continue
+			}
+			if int64(now) >= s.due.Load() {
+				now = s.fireDueTimers()
+			}
+			for set := bucket & pending; set != 0; set &= set - 1 {
+				if i := bits.TrailingZeros64(set); subs[i].shard == s {
+					b.setError(first+i, s.accept(&subs[i], &ps[i], now))
+					pending &^= 1 << i
+				}
+			}
+			s.unlock()
+		}
+	}
+}
+
+// reserveCapacity counts one more unfinished payment, or returns ErrFull.
+func (q *Queue) reserveCapacity() error {
 	for {
 		n := q.unfinished.Load()
 		if n >= int64(q.cfg.Capacity) {
-			return false
+			return fmt.Errorf("%w: it holds its Capacity of %d unfinished payments", ErrFull, q.cfg.Capacity)
 		}
 		if q.unfinished.CompareAndSwap(n, n+1) {
-			return true
+			return nil
 		}
 	}
 }

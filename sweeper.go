@@ -7,19 +7,20 @@ import (
 	"time"
 )
 
-// The sweeper is the queue's one goroutine. It fires timers, so that waiters
-// wake. It also gives back the memory of forgotten ids, and gets memory ready for
-// new ones. No answer depends on it: a call fires the timers that concern it first.
+// The sweeper is the queue's one goroutine. It fires the timers of leases and delays,
+// so that waiting receivers wake on time. It also frees the memory of forgotten ids,
+// and prepares memory for new ones. No answer depends on it, because a call first
+// fires the timers that could change its answer.
 //
-// Its times, like a shard's, are lower bounds. They are lowered at once, and
-// raised only when reached, so a steady load writes them once in a lease's length.
+// Its two times are lower bounds. They are lowered at once, but raised only when they
+// are reached. So a steady load writes them about once in a lease's length.
 type sweeper struct {
-	due atomic.Int64 // no later than any shard's; written under mu
+	due atomic.Int64 // no later than any shard's due time; written under mu
 
 	mu       sync.Mutex
-	forgetAt instant // no later than any shard's
+	forgetAt instant // no later than any shard's forgetAt
 
-	earlier    chan struct{} // one of the times has been lowered
+	earlier    chan struct{} // signals that one of the times has been lowered
 	stop, done chan struct{}
 }
 
@@ -29,7 +30,8 @@ func (w *sweeper) init() {
 	w.earlier = make(chan struct{}, 1)
 }
 
-// wakeBy lowers the sweeper's times to these.
+// wakeBy makes sure that the sweeper runs by each of these times. It must be called
+// after the shard has lowered its own time.
 func (w *sweeper) wakeBy(due, forgetAt instant) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -79,20 +81,21 @@ func (q *Queue) runSweeper() {
 		if next := w.next(); next == never {
 			alarm.Stop()
 		} else {
-			alarm.Reset(time.Duration(next - q.clock.now()))
+			alarm.Reset(time.Duration(next - q.clock.Now()))
 		}
 	}
 }
 
 // fireTimers fires, in every shard, the timers that were due when it was called.
 func (q *Queue) fireTimers() {
-	now := int64(q.clock.now())
+	now := int64(q.clock.Now())
 	if now < q.sweeper.due.Load() {
 		return
 	}
 	for _, s := range q.shards {
 		if now >= s.due.Load() {
-			s.lock()
+			s.mu.Lock()
+			s.fireDueTimers()
 			s.unlock()
 		}
 	}
@@ -100,8 +103,8 @@ func (q *Queue) fireTimers() {
 }
 
 // raiseDue raises the sweeper's due time to the earliest of the shards'. A shard
-// lowers its own before the sweeper's, so under mu none is missed. Lowering is
-// left to that shard's wakeBy, which alone wakes the sweeper.
+// lowers its own time before the sweeper's, so none is missed while mu is held. It
+// never lowers the time, because only wakeBy wakes the sweeper when it does so.
 func (q *Queue) raiseDue() {
 	q.sweeper.mu.Lock()
 	defer q.sweeper.mu.Unlock()
@@ -112,23 +115,28 @@ func (q *Queue) raiseDue() {
 	q.sweeper.due.Store(max(due, q.sweeper.due.Load()))
 }
 
-// catchUp returns a time at which none of the shard's timers is due. After a
-// mass expiry it lets go of the lock between pieces.
-func (s *shard) catchUp() instant {
+// fireDueTimers ends the leases and delays that are due, and returns the present time,
+// at which none is. It needs the mutex. After a mass expiry it unlocks the shard now
+// and then, so the caller must not rely on anything that it read before.
+func (s *shard) fireDueTimers() instant {
 	for {
-		now := s.q.clock.now()
-		if int64(now) < s.due.Load() || s.fireSome(now) {
+		now := s.q.clock.Now()
+		if int64(now) < s.due.Load() {
+			return now
+		}
+		if firedAll := s.fireSomeTimers(now); firedAll {
 			return now
 		}
 		s.unlock()
-		runtime.Gosched() // or this goroutine would win the lock straight back
+		runtime.Gosched() // otherwise this goroutine would win the mutex straight back
 		s.mu.Lock()
 	}
 }
 
-// fireSome fires a piece of the timers that are due, and reports whether that was all.
-func (s *shard) fireSome(now instant) bool {
-	for range piece {
+// fireSomeTimers fires up to maxPerLockHold of the timers that are due. Each takes
+// effect as of its own time, so that its payment keeps its turn in the ready list.
+func (s *shard) fireSomeTimers(now instant) (firedAll bool) {
+	for range maxPerLockHold {
 		switch t := s.nextTimer(); {
 		case t.at > now:
 			s.due.Store(int64(t.at))
@@ -142,20 +150,21 @@ func (s *shard) fireSome(now instant) bool {
 	return false
 }
 
-// forgetTime is when an id that finishes now is forgotten. Rounding up to half a
-// retention lets ids share chunks, which are then freed whole.
+// forgetTime returns when an id that finishes now is forgotten, which is between one
+// and one and a half retentions later. Rounding up gives many ids the same time, so
+// that they can share blocks of memory, which are then freed whole.
 func (q *Queue) forgetTime(now instant) instant {
 	if q.cfg.Retention == 0 {
 		return never
 	}
 	step := max(instant(q.cfg.Retention)/2, 1)
-	return (now/step*step + step).add(q.cfg.Retention)
+	return (now/step*step + step).Add(q.cfg.Retention)
 }
 
-// forgetIDs frees a piece of each shard's forgotten ids. If more remain, the
-// sweeper comes straight back, after firing its timers.
+// forgetIDs frees some of each shard's forgotten ids. If more remain, the sweeper
+// comes straight back to it after firing the timers. Unfinished ids are never forgotten.
 func (q *Queue) forgetIDs() {
-	now, w := q.clock.now(), &q.sweeper
+	now, w := q.clock.Now(), &q.sweeper
 	w.mu.Lock()
 	reached := now >= w.forgetAt
 	if reached {
@@ -168,18 +177,19 @@ func (q *Queue) forgetIDs() {
 	next := never
 	for _, s := range q.shards {
 		s.mu.Lock()
-		s.forget(now)
+		s.forgetSomeIDs(now)
 		next = min(next, s.forgetAt)
 		s.unlock()
 	}
-	if w.wakeBy(never, next); next == never {
+	w.wakeBy(never, next)
+	if next == never {
 		q.idMemory.Empty()
 	}
 }
 
-// forget frees at least a piece of the ids whose time has come.
-func (s *shard) forget(now instant) {
-	for freed := 0; freed <= piece && int64(now) >= s.ids.NextForget(); {
+// forgetSomeIDs frees ids whose time has come, until it has freed over maxPerLockHold.
+func (s *shard) forgetSomeIDs(now instant) {
+	for freed := 0; freed <= maxPerLockHold && int64(now) >= s.ids.NextForget(); {
 		ids, idBytes := s.ids.Forget(int64(now))
 		s.logForgotten(ids, idBytes)
 		freed += ids
@@ -187,7 +197,8 @@ func (s *shard) forget(now instant) {
 	s.forgetAt = instant(s.ids.NextForget())
 }
 
-func (s *shard) forgetBy(t instant) {
+// scheduleForgetting makes sure that the sweeper visits the shard by the time t.
+func (s *shard) scheduleForgetting(t instant) {
 	if t < s.forgetAt {
 		s.forgetAt = t
 		s.q.sweeper.wakeBy(never, t)

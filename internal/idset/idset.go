@@ -9,6 +9,8 @@ import (
 	"hash/maphash"
 	"iter"
 	"math"
+
+	"github.com/payq/payq/internal/cpu"
 )
 
 // Never is the ForgetAt of an id that is remembered for ever.
@@ -58,7 +60,7 @@ type Set struct {
 	index  index
 	hasher Hasher
 	slots  Slots
-	_      [24]byte // keeps what Prefetch reads off the cache line that Finish writes
+	_      cpu.Pad // Prefetch reads the fields above without a lock, and Finish writes the store
 	store  store
 }
 

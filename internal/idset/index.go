@@ -4,7 +4,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/payq/payq/internal/prefetch"
+	"github.com/payq/payq/internal/cpu"
 )
 
 // index is an extendible hash table: it grows and shrinks a segment at a time.
@@ -42,7 +42,7 @@ func (x *index) prefetch(h Hash) {
 	d := x.directory.Load()
 	r := &d.routes[d.position(h)]
 	homeLine := r.address.Load() + uintptr(home(h, d.lines))*unsafe.Sizeof(line{})
-	prefetch.Lines(homeLine, uintptr(unsafe.Pointer(r.segment.Load())))
+	cpu.Prefetch(homeLine, uintptr(unsafe.Pointer(r.segment.Load())))
 }
 
 // reset makes g the only segment.

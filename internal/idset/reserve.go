@@ -3,7 +3,7 @@ package idset
 import (
 	"unsafe"
 
-	"github.com/payq/payq/internal/prefetch"
+	"github.com/payq/payq/internal/cpu"
 )
 
 // How many full-sized chunks, and segments, a Reserve keeps: 768 KiB in all.
@@ -70,6 +70,6 @@ func take[T byte | line](r *Reserve, blocks chan []T, length int) []T {
 
 func newBlock[T byte | line](length int) []T {
 	block := make([]T, length)
-	prefetch.Pages(unsafe.Pointer(&block[0]), length*int(unsafe.Sizeof(block[0])))
+	cpu.MapPages(unsafe.Pointer(&block[0]), length*int(unsafe.Sizeof(block[0])))
 	return block
 }

@@ -2,7 +2,7 @@
 
 #include "textflag.h"
 
-TEXT ·Lines(SB), NOSPLIT, $0-16
+TEXT ·Prefetch(SB), NOSPLIT, $0-16
 	MOVQ       first+0(FP), AX
 	MOVQ       second+8(FP), BX
 	PREFETCHT0 (AX)

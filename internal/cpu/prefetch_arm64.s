@@ -2,7 +2,7 @@
 
 #include "textflag.h"
 
-TEXT ·Lines(SB), NOSPLIT, $0-16
+TEXT ·Prefetch(SB), NOSPLIT, $0-16
 	MOVD first+0(FP), R0
 	MOVD second+8(FP), R1
 	PRFM (R0), PLDL1KEEP

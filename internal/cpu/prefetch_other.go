@@ -1,0 +1,6 @@
+//go:build !((amd64 || arm64) && gc && !purego)
+
+package cpu
+
+// Prefetch does nothing on this platform.
+func Prefetch(_, _ uintptr) {}
