@@ -6,7 +6,7 @@
 //	go run ./stress -dir D           on a journal in the empty directory D
 //	go run ./stress -dir D -kills 5  in a child process that is killed 5 times
 //
-// Run it with -h for the flags. docs/stress.md explains the report.
+// Run it with -h for the flags. stress/README.md explains the report.
 package main
 
 import (

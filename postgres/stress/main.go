@@ -4,7 +4,7 @@
 // was lost, accepted twice or acknowledged twice.
 //
 // It starts a temporary server of its own, unless -url and -schema name another
-// place. Run it with -h for the flags. docs/stress.md explains the report.
+// place. Run it with -h for the flags. stress/README.md explains the report.
 package main
 
 import (

@@ -1,4 +1,4 @@
-package payq_test
+package enginetest
 
 import (
 	"encoding/json"
@@ -13,9 +13,18 @@ import (
 	"github.com/payq/payq"
 )
 
+func queueWithDelivery(tb testing.TB, p payq.Payment) (*payq.Queue, payq.Message) {
+	q, err := payq.New(payq.Config{})
+	require.NoError(tb, err)
+	tb.Cleanup(func() { assert.NoError(tb, q.Close()) })
+	require.NoError(tb, q.Submit(tb.Context(), p))
+	m, err := q.Receive(tb.Context())
+	require.NoError(tb, err)
+	return q, m
+}
+
 func FuzzParseReceipt(f *testing.F) {
-	q, m := queueWithDelivery(payq.Config{}, payq.Payment{ID: "pay_1", Amount: 1})
-	f.Cleanup(func() { assert.NoError(f, q.Close()) })
+	q, m := queueWithDelivery(f, payq.Payment{ID: "pay_1", Amount: 1})
 	live := m.Receipt.String()
 	for _, seed := range []string{"", "r1.", "r2." + live[3:], live + "\n", live[:len(live)-1] + "\n", live, payq.Receipt{}.String()} {
 		f.Add(seed)
@@ -37,8 +46,7 @@ func FuzzParseReceipt(f *testing.F) {
 }
 
 func TestMessageSurvivesJSON(t *testing.T) {
-	q, m := queueWithDelivery(payq.Config{}, payq.Payment{ID: "pay_1", Amount: 1, Priority: payq.PriorityHigh})
-	defer func() { assert.NoError(t, q.Close()) }()
+	q, m := queueWithDelivery(t, payq.Payment{ID: "pay_1", Amount: 1, Priority: payq.PriorityHigh})
 	text, err := json.Marshal(m)
 	require.NoError(t, err)
 	assert.Contains(t, string(text), `"Priority":"high"`)

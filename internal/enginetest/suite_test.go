@@ -1,14 +1,18 @@
-package payq_test
+package enginetest
 
 import (
 	"sync"
 	"testing"
+
+	"go.uber.org/goleak"
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/journal/memfs"
 	"github.com/payq/payq/internal/queuetest"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func auditQueue(q queuetest.Queue) error { return engine.Audit(q.(*payq.Queue)) }
 

@@ -1,4 +1,4 @@
-package payq_test
+package enginetest
 
 import (
 	"fmt"

@@ -1,6 +1,6 @@
 //go:build unix
 
-package payq_test
+package enginetest
 
 import (
 	"io/fs"
