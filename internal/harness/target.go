@@ -8,34 +8,14 @@
 package harness
 
 import (
-	"context"
-	"iter"
 	"time"
 
-	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
 )
 
-// Queue is the part of a queue that the workload calls.
-type Queue interface {
-	Submit(ctx context.Context, p payq.Payment) error
-	SubmitBatch(ctx context.Context, ps []payq.Payment) error
-	Receive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error)
-	TryReceive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error)
-	ReceiveBatch(ctx context.Context, dst []payq.Message, opts ...payq.ReceiveOption) (int, error)
-	Ack(ctx context.Context, id string, r payq.Receipt) error
-	AckBatch(ctx context.Context, ms []payq.Message) error
-	ChangeVisibility(ctx context.Context, id string, r payq.Receipt, d time.Duration) error
-	Nack(ctx context.Context, id string, r payq.Receipt, delay time.Duration, reason string) error
-	Postpone(ctx context.Context, id string, r payq.Receipt, delay time.Duration) error
-	Reject(ctx context.Context, id string, r payq.Receipt, reason string) error
-	Redrive(ctx context.Context, id string) error
-	Cancel(ctx context.Context, id string) (payq.Status, error)
-	Lookup(ctx context.Context, id string) (payq.Status, error)
-	List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error]
-	Stats(ctx context.Context) (payq.Stats, error)
-	WaitIdle(ctx context.Context) error
-	Close() error
-}
+// Queue is the queue under test. The released postgres/stress returns its own queue
+// as one, so this type can't gain a method that the released postgres.Queue lacks.
+type Queue = backend.Queue
 
 // Storage is where a queue keeps its payments, which decides what it promises.
 type Storage string
