@@ -14,9 +14,9 @@ import (
 
 const (
 	// announceGap is the least time between a handle's notifications, and so between
-	// its looks at the transactions that it watches.
+	// its checks of the transactions that it watches.
 	announceGap = 10 * time.Millisecond
-	// A transaction that stays open longer than this is left to the poll.
+	// watchLimit is how long a transaction is watched. Receivers find a later commit by polling.
 	watchLimit = time.Minute
 )
 
@@ -29,7 +29,7 @@ type announcer struct {
 	queue   *Queue
 	channel string
 	sender  string // the payload, by which a handle knows its own notifications
-	bell    bell
+	wake    signal
 
 	mu      sync.Mutex
 	due     bool
@@ -41,20 +41,20 @@ func newAnnouncer(q *Queue) *announcer {
 	hash := sha256.Sum256([]byte(q.cfg.Schema + "\x00" + q.cfg.Name))
 	return &announcer{
 		queue: q, channel: fmt.Sprintf("payq_%x", hash[:16]), sender: rand.Text(),
-		bell: newBell(), watched: map[int64]time.Time{},
+		wake: newSignal(), watched: map[int64]time.Time{},
 	}
 }
 
 // changed announces a change that is committed.
 func (a *announcer) changed() {
-	a.queue.watcher.bell.ring()
+	a.queue.watcher.wake.send()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.due = true
-	a.bell.ring()
+	a.wake.send()
 }
 
-// committed is changed, in the shape of watch.
+// committed is changed with the signature of watch, for code that takes either.
 func (a *announcer) committed(int64) { a.changed() }
 
 // watch announces a change once its transaction has ended.
@@ -62,16 +62,16 @@ func (a *announcer) watch(xid int64) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.watched[xid] = time.Now()
-	a.bell.ring()
+	a.wake.send()
 }
 
 func (a *announcer) run() {
-	crew := a.queue.crew
+	goroutines := a.queue.goroutines
 	failures := 0
-	for crew.open.Err() == nil {
+	for goroutines.open.Err() == nil {
 		select {
-		case <-a.bell:
-		case <-crew.open.Done():
+		case <-a.wake:
+		case <-goroutines.open.Done():
 		}
 		pause := announceGap
 		if a.announce() == nil {
@@ -80,7 +80,7 @@ func (a *announcer) run() {
 			failures++
 			pause = heartbeat.Backoff(firstRetryPause, longestRetryPause, failures)
 		}
-		crew.sleep(pause)
+		goroutines.sleep(pause)
 	}
 	_ = a.announce() // for a program that submits and exits; the poll covers a failure
 }
@@ -103,13 +103,13 @@ func (a *announcer) announce() error {
 	if err != nil {
 		a.due = a.due || due
 	} else if len(ended) > 0 {
-		a.queue.watcher.bell.ring()
+		a.queue.watcher.wake.send()
 		for _, xid := range ended {
 			delete(a.watched, xid)
 		}
 	}
 	if a.due || len(a.watched) > 0 {
-		a.bell.ring()
+		a.wake.send()
 	}
 	return err
 }

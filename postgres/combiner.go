@@ -13,15 +13,16 @@ import (
 )
 
 const (
-	// maxShared bounds the requests in one round.
-	maxShared = 256
-	// slowRound is how long a round can hold up the next, as on a silent connection.
-	slowRound = 250 * time.Millisecond
+	// maxRoundSize bounds the requests in one round.
+	maxRoundSize = 256
+	// maxRoundDelay is how long a round can hold up the next, as on a silent connection.
+	maxRoundDelay = 250 * time.Millisecond
 )
 
 // A combiner lets concurrent callers share a transaction, and so its round trip and
-// its sync. Requests with one key go in rounds, one at a time, each of which takes
-// all that have gathered. So a lone caller waits for nobody.
+// its fsync. Each such transaction is a round. Rounds with the same key run one at a
+// time, and each takes all the requests that arrived during the one before. So a lone
+// caller waits for nobody.
 type combiner[K comparable, R any] struct {
 	queue *Queue
 	// send serves the requests, and writes its answers into them.
@@ -42,7 +43,7 @@ func (c *combiner[K, R]) init(q *Queue, send func(context.Context, *pgx.Conn, K,
 	c.queue, c.send, c.pending = q, send, map[K][]*ticket[R]{}
 }
 
-// do returns the request as its round left it.
+// do adds the request to the next round, and returns it with that round's answer in it.
 func (c *combiner[K, R]) do(ctx context.Context, key K, request R) (answer R, err error) {
 	t := &ticket[R]{request: request, done: make(chan struct{})}
 	c.mu.Lock()
@@ -50,7 +51,7 @@ func (c *combiner[K, R]) do(ctx context.Context, key K, request R) (answer R, er
 	c.pending[key] = append(others, t)
 	c.mu.Unlock()
 	if !underWay {
-		c.next(key)
+		c.startRound(key)
 	}
 
 	select {
@@ -58,10 +59,10 @@ func (c *combiner[K, R]) do(ctx context.Context, key K, request R) (answer R, er
 		return t.request, t.err
 	case <-ctx.Done():
 		err = ctx.Err()
-	case <-c.queue.crew.open.Done():
+	case <-c.queue.goroutines.open.Done():
 		err = payq.ErrClosed
 	}
-	if c.withdraw(key, t) {
+	if withdrawn := c.withdraw(key, t); withdrawn {
 		return answer, err
 	}
 	timer := time.NewTimer(grace)
@@ -76,7 +77,7 @@ func (c *combiner[K, R]) do(ctx context.Context, key K, request R) (answer R, er
 	return answer, err
 }
 
-// withdraw reports whether t was still pending.
+// withdraw removes t if no round has claimed it, and reports whether it did.
 func (c *combiner[K, R]) withdraw(key K, t *ticket[R]) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -87,29 +88,30 @@ func (c *combiner[K, R]) withdraw(key K, t *ticket[R]) bool {
 	return i >= 0
 }
 
-// next starts a round, if any request is pending.
-func (c *combiner[K, R]) next(key K) {
+// startRound starts a round, if any request is pending.
+func (c *combiner[K, R]) startRound(key K) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if len(c.pending[key]) == 0 {
 		delete(c.pending, key)
 		return
 	}
-	c.queue.crew.start(func() {
+	c.queue.goroutines.start(func() {
 		served := make(chan struct{})
-		relief := time.AfterFunc(slowRound, func() {
-			c.awaitRoom(served)
-			c.next(key)
+		overdue := time.AfterFunc(maxRoundDelay, func() {
+			c.awaitFreeConnection(served)
+			c.startRound(key)
 		})
 		c.round(key, served)
-		if relief.Stop() {
-			c.next(key)
+		if overdue.Stop() {
+			c.startRound(key)
 		}
 	})
 }
 
-// awaitRoom waits while a round is in the line of a full pool, which another would only lengthen.
-func (c *combiner[K, R]) awaitRoom(served <-chan struct{}) {
+// awaitFreeConnection waits while the pool is full and the current round still has no
+// connection, because a second round would only queue behind it.
+func (c *combiner[K, R]) awaitFreeConnection(served <-chan struct{}) {
 	for pool := c.queue.db.pool; ; {
 		if stat := pool.Stat(); stat.IdleConns() > 0 || stat.TotalConns() < stat.MaxConns() {
 			return
@@ -117,12 +119,12 @@ func (c *combiner[K, R]) awaitRoom(served <-chan struct{}) {
 		select {
 		case <-served:
 			return
-		case <-time.After(slowRound):
+		case <-time.After(maxRoundDelay):
 		}
 	}
 }
 
-// round closes served once the pool has answered.
+// round runs one transaction. It closes served once it has a connection, or has failed to get one.
 func (c *combiner[K, R]) round(key K, served chan<- struct{}) {
 	var tickets []*ticket[R]
 	var requests []R
@@ -155,10 +157,11 @@ func (c *combiner[K, R]) round(key K, served chan<- struct{}) {
 	}
 }
 
-// gather yields for as long as that brings more requests. The callers that a round has
+// gather yields the processor for as long as that brings more requests.
+// The callers that a round has
 // just answered are runnable, and would otherwise miss the next by microseconds.
 func (c *combiner[K, R]) gather(key K) {
-	for before, now := -1, c.waiting(key); now > before && now < maxShared; before, now = now, c.waiting(key) {
+	for before, now := -1, c.waiting(key); now > before && now < maxRoundSize; before, now = now, c.waiting(key) {
 		runtime.Gosched()
 	}
 }
@@ -173,7 +176,7 @@ func (c *combiner[K, R]) claim(key K) []*ticket[R] {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	pending := c.pending[key]
-	n := min(len(pending), maxShared)
+	n := min(len(pending), maxRoundSize)
 	if n > 0 {
 		c.pending[key] = pending[n:]
 	}

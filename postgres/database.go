@@ -59,12 +59,12 @@ const (
 )
 
 // run is the executor that gives each call a connection and a transaction.
-func (db *database) run(ctx context.Context, c call) error { return db.admit(ctx, c, waitPatiently) }
+func (db *database) run(ctx context.Context, c call) error { return db.admit(ctx, c, waitUnlimited) }
 
 // runBatch is run for a call that takes the locks of many payments.
 func (db *database) runBatch(ctx context.Context, c call) error {
 	for {
-		if err := db.admit(ctx, c, waitInBatch); !metLock(err) {
+		if err := db.admit(ctx, c, waitInBatch); !isLockTimeout(err) {
 			return err
 		}
 		time.Sleep(firstLockPause) // so that the calls which waited for it go first
@@ -77,7 +77,7 @@ func (db *database) admit(ctx context.Context, c call, wait lockWait) error {
 	})
 }
 
-// sharing returns the executor of a combiner's round. After metLock its callers go on alone.
+// sharing returns the executor of a combiner's round. After isLockTimeout its callers go on alone.
 func (db *database) sharing(conn *pgx.Conn) executor {
 	return func(ctx context.Context, c call) error { return db.runOn(ctx, conn, c, waitShared) }
 }
@@ -109,15 +109,15 @@ func (db *database) runOn(ctx context.Context, conn *pgx.Conn, c call, wait lock
 			rollBack(ctx, conn)
 		}
 		if sqlState(err) != deadlockDetected || try == deadlockTries {
-			return translate(ctx, confirm(ctx, err))
+			return translate(ctx, commitOutcome(ctx, err))
 		}
 	}
 }
 
-// confirm returns the outcome of a commit. A pool can be set to cancel a query whose
+// commitOutcome returns the outcome of a commit. A pool can be set to cancel a query whose
 // context ends. A server that is waiting for its synchronous standby then stops waiting
 // and reports success, for a commit that a failover would lose.
-func confirm(ctx context.Context, err error) error { return cmp.Or(err, ctx.Err()) }
+func commitOutcome(ctx context.Context, err error) error { return cmp.Or(err, ctx.Err()) }
 
 func rollBack(ctx context.Context, conn *pgx.Conn) {
 	ctx, cancel := context.WithTimeout(ctx, rollbackTimeout)
@@ -139,7 +139,7 @@ func (db *database) roundTrip(ctx context.Context, conn *pgx.Conn, c call, wait 
 
 	var batch pgconn.Batch
 	batch.ExecParams("BEGIN ISOLATION LEVEL READ COMMITTED", nil, nil, nil, nil)
-	if wait != waitPatiently {
+	if wait != waitUnlimited {
 		batch.ExecParams(string(wait), nil, nil, nil, nil)
 	}
 	if statement.Name != "" {

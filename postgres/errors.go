@@ -41,8 +41,8 @@ func sqlState(err error) string {
 	return ""
 }
 
-// metLock reports whether a transaction gave up on a lock, and so did nothing.
-func metLock(err error) bool { return sqlState(err) == lockNotAvailable }
+// isLockTimeout reports whether a transaction gave up on a lock, and so did nothing.
+func isLockTimeout(err error) bool { return sqlState(err) == lockNotAvailable }
 
 // isOutage reports whether err says that no primary can serve a call just now.
 func isOutage(err error) bool {

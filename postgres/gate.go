@@ -15,7 +15,7 @@ import (
 type lockWait string
 
 const (
-	waitPatiently lockWait = ""
+	waitUnlimited lockWait = ""
 	// A shared transaction soon gives up, or one caller's wait would become everyone's.
 	waitShared lockWait = "SET LOCAL lock_timeout = '50ms'"
 	// A batch lets go of the groups that it has, or they would all wait with it.
@@ -93,7 +93,7 @@ func (g *gate) admitCall(ctx context.Context, wait lockWait, try func(lockWait) 
 		if again {
 			g.retries.release()
 		}
-		if !metLock(err) {
+		if !isLockTimeout(err) {
 			return err
 		}
 		pause, cancel := context.WithTimeout(ctx, heartbeat.Backoff(firstLockPause, longestLockPause, tries))

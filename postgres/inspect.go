@@ -57,7 +57,7 @@ func (q *Queue) status(ctx context.Context, function, id string, more ...any) (p
 		return payq.Status{}, err
 	}
 	var found statusRow
-	err := q.withExpiries(ctx, func() (span, bool, error) {
+	err := q.queryAfterExpiry(ctx, func() (seqRange, bool, error) {
 		found = statusRow{}
 		err := q.db.run(ctx, call{function, append([]any{q.number, id}, more...), found.scan})
 		return only(found.seq), found.lapsed, err
@@ -86,7 +86,7 @@ func (q *Queue) list(ctx context.Context, state payq.State, yield func(payq.Stat
 	if !isUnfinished(state) {
 		return spec.Invalid(fmt.Sprintf("State is %v, and List needs an unfinished one", state))
 	}
-	var left span
+	var left seqRange
 	if err := q.db.run(ctx, call{"payq_last_seq", []any{q.number}, into(&left.last)}); err != nil {
 		return err
 	}
@@ -124,7 +124,7 @@ func (q *Queue) Stats(ctx context.Context) (payq.Stats, error) {
 	}
 	var s payq.Stats
 	var oldestMicros int64
-	err := q.withExpiries(ctx, func() (_ span, lapsed bool, err error) {
+	err := q.queryAfterExpiry(ctx, func() (_ seqRange, lapsed bool, err error) {
 		err = q.db.run(ctx, call{"payq_stats", []any{q.number},
 			into(&s.Ready, &s.Delayed, &s.Blocked, &s.InFlight, &s.Dead, &s.Remembered, &oldestMicros, &lapsed)})
 		return wholeQueue, lapsed, err
@@ -152,7 +152,7 @@ func (q *Queue) WaitIdle(ctx context.Context) error {
 func (q *Queue) waitIdle(ctx context.Context) error {
 	for looks := 1; ; looks++ {
 		var idle bool
-		err := q.withExpiries(ctx, func() (_ span, lapsed bool, err error) {
+		err := q.queryAfterExpiry(ctx, func() (_ seqRange, lapsed bool, err error) {
 			err = q.db.run(ctx, call{"payq_is_idle", []any{q.number}, into(&idle, &lapsed)})
 			return wholeQueue, lapsed, err
 		})

@@ -26,11 +26,11 @@ func (q *Queue) listen() {
 	}
 	for failures := 1; ; failures++ {
 		began := time.Now()
-		q.listenOnce(q.crew.open)
+		q.listenOnce(q.goroutines.open)
 		if time.Since(began) > longestRetryPause {
 			failures = 1
 		}
-		if !q.crew.sleep(heartbeat.Backoff(firstRetryPause, longestRetryPause, failures)) {
+		if !q.goroutines.sleep(heartbeat.Backoff(firstRetryPause, longestRetryPause, failures)) {
 			return
 		}
 	}
@@ -51,7 +51,7 @@ func (q *Queue) listenOnce(ctx context.Context) {
 	if err != nil {
 		return
 	}
-	defer func() { _ = withTimeout(q.crew.alive, grace, conn.Close) }() // closed whatever this returns
+	defer func() { _ = withTimeout(q.goroutines.alive, grace, conn.Close) }() // closed whatever this returns
 
 	// LISTEN can be repeated, so it serves as the test too.
 	subscribe := func(ctx context.Context) error {
@@ -61,12 +61,12 @@ func (q *Queue) listenOnce(ctx context.Context) {
 		// The notification is nil if the pool's OnNotification has taken it.
 		n, err := conn.WaitForNotification(ctx)
 		if err == nil && (n == nil || n.Payload != q.announcer.sender) {
-			q.watcher.bell.ring()
+			q.watcher.wake.send()
 		}
 		return err
 	}
 	if err = withTimeout(ctx, listenCheck, subscribe); err == nil {
-		q.watcher.bell.ring() // for what was announced while nobody listened
+		q.watcher.wake.send() // for what was announced while nobody listened
 	}
 	for err == nil {
 		if err = withTimeout(ctx, listenCheck, hear); errors.Is(err, context.DeadlineExceeded) {

@@ -53,7 +53,7 @@ func (q *Queue) CancelGroup(ctx context.Context, group string) (int, error) {
 	}
 	var canceled int
 	var inFlight string // the head's id
-	err := q.withExpiries(ctx, func() (_ span, lapsed bool, err error) {
+	err := q.queryAfterExpiry(ctx, func() (_ seqRange, lapsed bool, err error) {
 		var head int64
 		inFlight = ""
 		args := []any{q.number, group, micros(q.cfg.Retention)}

@@ -104,7 +104,7 @@ func TestRoundsDoNotPileUpBehindABusyPool(t *testing.T) {
 	for i := range groups {
 		receives = append(receives, start(t, func() error { return errorOf(q.TryReceive(ctx, payq.FromGroup(fmt.Sprint(i)))) }))
 	}
-	time.Sleep(6 * slowRound)
+	time.Sleep(6 * maxRoundDelay)
 	conn.Release()
 	for _, receive := range receives {
 		require.ErrorIs(t, receive.result(), payq.ErrEmpty)

@@ -38,11 +38,11 @@ type Queue struct {
 	takes     combiner[spec.Terms, *payq.Message]
 	watcher   *watcher
 	announcer *announcer
-	floors    floors
+	scanStart scanStart
 	counters  counters
 
-	crew      *crew
-	closeOnce sync.Once
+	goroutines *goroutines
+	closeOnce  sync.Once
 }
 
 type counters struct {
@@ -77,16 +77,16 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 		return nil, err
 	}
 
-	q.crew = newCrew()
+	q.goroutines = newGoroutines()
 	q.submits.init(q, q.submitShared)
 	q.acks.init(q, q.ackShared)
 	q.takes.init(q, q.takeShared)
 	q.watcher = newWatcher(q)
 	q.announcer = newAnnouncer(q)
 	q.db.gate = joinGate(pool)
-	q.crew.start(q.announcer.run)
-	q.crew.start(q.keepFloors)
-	q.crew.start(q.keepTidy)
+	q.goroutines.start(q.announcer.run)
+	q.goroutines.start(q.maintainScanStart)
+	q.goroutines.start(q.tidyPeriodically)
 	return q, nil
 }
 
@@ -96,7 +96,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 // Lookup, List and Stats still answer afterwards. It can be repeated, and returns nil.
 func (q *Queue) Close() error {
 	q.closeOnce.Do(func() {
-		q.crew.stop()
+		q.goroutines.stop()
 		q.db.gate.leave()
 	})
 	return nil
@@ -104,7 +104,7 @@ func (q *Queue) Close() error {
 
 // enter makes the checks that come first in every call that Close ends.
 func (q *Queue) enter(ctx context.Context) error {
-	if q.crew.open.Err() != nil {
+	if q.goroutines.open.Err() != nil {
 		return payq.ErrClosed
 	}
 	return spec.ContextErr(ctx)
@@ -114,9 +114,9 @@ func (q *Queue) enter(ctx context.Context) error {
 func (q *Queue) untilClosed(ctx context.Context, wait func(context.Context) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(q.crew.open, cancel)()
+	defer context.AfterFunc(q.goroutines.open, cancel)()
 	err := wait(ctx)
-	if err != nil && q.crew.open.Err() != nil {
+	if err != nil && q.goroutines.open.Err() != nil {
 		return payq.ErrClosed
 	}
 	return err
@@ -124,12 +124,12 @@ func (q *Queue) untilClosed(ctx context.Context, wait func(context.Context) erro
 
 // inBackground runs fn for no one caller, with a context of its own.
 func (q *Queue) inBackground(fn func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(q.crew.alive, backgroundTimeout)
+	ctx, cancel := context.WithTimeout(q.goroutines.alive, backgroundTimeout)
 	defer cancel()
 	switch err := fn(ctx); {
 	case err == nil || ctx.Err() == nil:
 		return err
-	case q.crew.alive.Err() != nil:
+	case q.goroutines.alive.Err() != nil:
 		return payq.ErrClosed
 	}
 	return errNoAnswer

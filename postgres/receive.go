@@ -54,14 +54,14 @@ func (q *Queue) ReceiveBatch(ctx context.Context, dst []payq.Message, opts ...pa
 	var taken []payq.Message
 	err = q.untilClosed(ctx, func(ctx context.Context) error {
 		return q.watcher.await(ctx, terms.Group, func() (_ bool, err error) {
-			taken, err = q.takeAlone(ctx, terms, len(dst))
+			taken, err = q.takeUnshared(ctx, terms, len(dst))
 			return len(taken) > 0, err
 		})
 	})
 	return copy(dst, taken), err
 }
 
-func (q *Queue) takeAlone(ctx context.Context, terms spec.Terms, limit int) (taken []payq.Message, err error) {
+func (q *Queue) takeUnshared(ctx context.Context, terms spec.Terms, limit int) (taken []payq.Message, err error) {
 	err = q.db.withConn(ctx, func(conn *pgx.Conn) (err error) {
 		lenient, cancel := withGrace(ctx)
 		defer cancel()
@@ -114,7 +114,7 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 		lapsed          bool
 	)
 	columns := paymentColumns(&seq, &m.Payment, &m.Deliveries, &generation, &lapsed, &m.Redelivered, &m.SubmittedAt)
-	args := []any{q.number, limit, terms.Group, micros(terms.Visibility), terms.Owner, q.cfg.MaxDeliveries, token[:], q.floors.use()}
+	args := []any{q.number, limit, terms.Group, micros(terms.Visibility), terms.Owner, q.cfg.MaxDeliveries, token[:], q.scanStart.use()}
 	err := q.db.runOn(ctx, conn, call{"payq_take", args, func(row pgx.Rows) error {
 		m = payq.Message{Deadline: deadline}
 		if err := row.Scan(columns...); err != nil {
@@ -126,7 +126,7 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 			expired++
 		}
 		return nil
-	}}, waitPatiently)
+	}}, waitUnlimited)
 	if err != nil {
 		return nil, err
 	}

@@ -24,8 +24,8 @@ func newAcknowledgement(id string, r payq.Receipt) acknowledgement {
 	return acknowledgement{id, r, spec.CheckName("ID", id)}
 }
 
-// openReceipt returns the three columns that a receipt must match.
-func openReceipt(r payq.Receipt) (seq, generation int64, token []byte) {
+// receiptColumns returns the three columns that a receipt must match.
+func receiptColumns(r payq.Receipt) (seq, generation int64, token []byte) {
 	fields := spec.Receipt(r)
 	issuer := fields.Issuer().UUID()
 	return int64(fields.Place()), int64(fields.Generation()), issuer[:]
@@ -39,7 +39,7 @@ func (q *Queue) Ack(ctx context.Context, id string, r payq.Receipt) error {
 	if err := cmp.Or(q.enter(ctx), a.answer); err != nil {
 		return err
 	}
-	if answered, err := q.acks.do(ctx, struct{}{}, a); !metLock(err) {
+	if answered, err := q.acks.do(ctx, struct{}{}, a); !isLockTimeout(err) {
 		return cmp.Or(err, answered.answer)
 	}
 	items := []acknowledgement{a}
@@ -58,10 +58,10 @@ func (q *Queue) AckBatch(ctx context.Context, ms []payq.Message) error {
 		return err
 	}
 	errs := make([]error, 0, len(ms))
-	for piece := range slices.Chunk(ms, pieceItems) {
-		items := make([]acknowledgement, len(piece))
-		for i := range piece {
-			items[i] = newAcknowledgement(piece[i].ID, piece[i].Receipt)
+	for chunk := range slices.Chunk(ms, maxChunkItems) {
+		items := make([]acknowledgement, len(chunk))
+		for i := range chunk {
+			items[i] = newAcknowledgement(chunk[i].ID, chunk[i].Receipt)
 		}
 		if err := q.ack(ctx, q.db.runBatch, items); err != nil {
 			return err
@@ -81,7 +81,7 @@ func (q *Queue) ack(ctx context.Context, exec executor, items []acknowledgement)
 		if a.answer == nil { // an invalid id goes as the empty one, which matches nothing
 			ids[i] = a.id
 		}
-		seqs[i], generations[i], tokens[i] = openReceipt(a.receipt)
+		seqs[i], generations[i], tokens[i] = receiptColumns(a.receipt)
 	}
 	var positions []int64 // from 1, rising
 	var advanced bool
@@ -153,7 +153,7 @@ func (q *Queue) settle(ctx context.Context, id string, r payq.Receipt, v verb, d
 	}
 	var died pgtype.Bool // stays null if the receipt is stale
 	var sooner bool
-	seq, generation, token := openReceipt(r)
+	seq, generation, token := receiptColumns(r)
 	args := []any{q.number, id, seq, generation, token, string(v), micros(d), []byte(spec.TrimReason(reason))}
 	if err := q.db.run(ctx, call{"payq_settle", args, into(&died, &sooner)}); err != nil {
 		return err

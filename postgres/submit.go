@@ -15,17 +15,17 @@ import (
 )
 
 const (
-	// A batch goes in pieces of at most this many items, or little more than this many
+	// A batch is sent in chunks of at most this many items, or little more than this many
 	// bytes, to stay far inside a statement_timeout and the protocol's 1 GiB.
-	pieceItems = 5000
-	pieceBytes = 16 << 20
-	// A payment with a larger body goes alone, so as not to slow a round.
+	maxChunkItems = 5000
+	maxChunkBytes = 16 << 20
+	// A payment with a larger body gets its own transaction, so that it doesn't slow a shared one.
 	maxSharedBody = 32 << 10
 )
 
 // A submission is a payment on its way in. It shares no memory that its caller can change.
 type submission struct {
-	payq.Payment // less its Headers
+	payq.Payment // without its Headers
 	headers      []byte
 	fingerprint  int64
 	invalid      error
@@ -51,7 +51,7 @@ func (q *Queue) Submit(ctx context.Context, p payq.Payment) error {
 		return err
 	}
 	if len(p.Body) <= maxSharedBody {
-		if answered, err := q.submits.do(ctx, struct{}{}, s); !metLock(err) {
+		if answered, err := q.submits.do(ctx, struct{}{}, s); !isLockTimeout(err) {
 			return cmp.Or(err, answered.answer)
 		}
 	}
@@ -75,7 +75,7 @@ func (q *Queue) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
 	errs := make([]error, 0, len(ps))
 	held := map[string]bool{}
 	for len(errs) < len(ps) {
-		items := nextPiece(ps[len(errs):])
+		items := nextChunk(ps[len(errs):])
 		if err := q.submit(ctx, q.db.runBatch, q.announcer.committed, items, held); err != nil {
 			return err
 		}
@@ -86,9 +86,9 @@ func (q *Queue) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
 	return batchError(errs)
 }
 
-func nextPiece(ps []payq.Payment) []submission {
-	items := make([]submission, 0, min(len(ps), pieceItems))
-	for size := 0; len(items) < cap(items) && size < pieceBytes; {
+func nextChunk(ps []payq.Payment) []submission {
+	items := make([]submission, 0, min(len(ps), maxChunkItems))
+	for size := 0; len(items) < cap(items) && size < maxChunkBytes; {
 		s := newSubmission(ps[len(items)])
 		items = append(items, s)
 		size += len(s.Body) + len(s.headers)
@@ -96,8 +96,9 @@ func nextPiece(ps []payq.Payment) []submission {
 	return items
 }
 
-// submit answers each item. If they are of one batch, held has the groups in which
-// an item was refused, and gains more. It is nil if they are of different callers.
+// submit sets each item's answer. For the items of one batch, held is the set of groups
+// in which an item has been refused, and submit adds to it. For the items of different
+// callers it is nil.
 //
 // What to send depends on which ids are known, and only sending finds that out. So it
 // plans as if all were new, and plans again whenever the server has proved it wrong.
@@ -145,7 +146,7 @@ func (q *Queue) countSubmissions(items []submission) {
 	}
 }
 
-// A plan is what becomes of some items if no ids exist but the known ones.
+// A plan says which items to send, assuming that no ids exist except the known ones.
 type plan struct {
 	send    []*submission
 	skipped []string // these ids may yet turn out to be repeats
@@ -153,7 +154,7 @@ type plan struct {
 	linked  bool // a conflict could change the answer to a later item
 }
 
-// makePlan sets each item's answer, and takes held over.
+// makePlan sets each item's answer. The plan keeps held, and adds to it.
 func makePlan(items []submission, known map[string]int64, held map[string]bool) plan {
 	p := plan{send: make([]*submission, 0, len(items)), skipped: []string{}, held: held}
 	taken := make(map[string]int64, len(known)+len(items))

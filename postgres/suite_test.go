@@ -105,7 +105,7 @@ func TestEveryCallWorksInEveryQueryMode(t *testing.T) {
 		require.NoError(t, errorOf(q.CancelGroup(ctx, "g")))
 		require.NoError(t, q.WaitIdle(ctx))
 		require.NoError(t, errorOf(q.tidy()))
-		require.NotZero(t, q.raiseFloors(floorMark{}, []time.Time{{}, {}, {}}))
+		require.NotZero(t, q.advanceScanStart(scanMark{}, []time.Time{{}, {}, {}}))
 		require.Equal(t, 4, stats(t, q).Remembered)
 	}
 }

@@ -90,7 +90,7 @@ func (q *Queue) commit(ctx context.Context, tx pgx.Tx, m *payq.Message) error {
 	if err != nil {
 		return err
 	}
-	if err := confirm(ctx, tx.Commit(ctx)); err != nil {
+	if err := commitOutcome(ctx, tx.Commit(ctx)); err != nil {
 		return translateInTx(ctx, fmt.Errorf("commit: %w", err))
 	}
 	q.counters.acked.Add(1)

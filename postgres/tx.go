@@ -60,7 +60,7 @@ func (q *Queue) ackTx(ctx context.Context, tx pgx.Tx, id string, r payq.Receipt)
 		return xid, err
 	}
 	var acked bool
-	seq, generation, token := openReceipt(r)
+	seq, generation, token := receiptColumns(r)
 	args := []any{q.number, id, seq, generation, token, micros(q.cfg.Retention)}
 	if err = q.db.within(tx)(ctx, call{"payq_ack_tx", args, into(&acked, &xid)}); err == nil && !acked {
 		err = q.stale(id)

@@ -8,74 +8,74 @@ import (
 )
 
 const (
-	// floorInterval is how often a handle that is receiving raises its floors.
-	floorInterval = 100 * time.Millisecond
-	// floorCheckInterval is how often it finds them from the bottom, in case they are wrong.
-	floorCheckInterval = 5 * time.Second
+	// scanStartInterval is how often a handle that is receiving advances its scanStart.
+	scanStartInterval = 100 * time.Millisecond
+	// scanStartCheckInterval is how often it computes scanStart afresh, in case it is too late.
+	scanStartCheckInterval = 5 * time.Second
 	// tidyInterval is how often forgotten ids are removed. No answer waits for that.
 	tidyInterval = 5 * time.Second
-	// tidyPiece keeps each statement far inside a statement_timeout.
-	tidyPiece = 5000
+	// maxTidyRows keeps each statement far inside a statement_timeout.
+	maxTidyRows = 5000
 )
 
-// floors holds, for each priority, the time at which a search for ready payments can
-// start. Without them each receive would walk over all that have left since the last
-// vacuum. See payq_floors.
-type floors struct {
+// scanStart holds, for each priority, the time at which a search for ready payments can
+// start. Without it each receive would read the index entries of all the payments that
+// have left since the last vacuum. See payq_floors.
+type scanStart struct {
 	times atomic.Pointer[[]time.Time]
-	used  atomic.Bool // by a receive, since they were last raised
+	used  atomic.Bool // by a receive, since the times were last advanced
 }
 
-// current returns nil for no floors.
-func (f *floors) current() []time.Time {
+// current returns nil if a search must start at the beginning.
+func (f *scanStart) current() []time.Time {
 	if times := f.times.Load(); times != nil {
 		return *times
 	}
 	return nil
 }
 
-func (f *floors) use() []time.Time {
+func (f *scanStart) use() []time.Time {
 	f.used.Store(true)
 	return f.current()
 }
 
-// floorMark is what payq_floors needs back from its last call.
-type floorMark struct {
+// scanMark is what payq_floors needs back from its last call.
+type scanMark struct {
 	xid        int64
 	at, safeAt pgtype.Timestamptz
 }
 
-// keepFloors raises the floors while the handle is receiving.
-func (q *Queue) keepFloors() {
-	var mark floorMark
+// maintainScanStart advances scanStart while the handle is receiving.
+func (q *Queue) maintainScanStart() {
+	var mark scanMark
 	checked := time.Now()
-	for q.crew.sleep(floorInterval) {
-		from := q.floors.current()
-		if from != nil && time.Since(checked) > floorCheckInterval {
-			mark, checked = q.raiseFloors(mark, nil), time.Now()
-		} else if q.floors.used.Swap(false) {
-			mark = q.raiseFloors(mark, from)
+	for q.goroutines.sleep(scanStartInterval) {
+		from := q.scanStart.current()
+		if from != nil && time.Since(checked) > scanStartCheckInterval {
+			mark, checked = q.advanceScanStart(mark, nil), time.Now()
+		} else if q.scanStart.used.Swap(false) {
+			mark = q.advanceScanStart(mark, from)
 		}
 	}
 }
 
-func (q *Queue) raiseFloors(mark floorMark, from []time.Time) floorMark {
+func (q *Queue) advanceScanStart(mark scanMark, from []time.Time) scanMark {
 	var times []time.Time
 	args := []any{q.number, mark.xid, mark.at, mark.safeAt, from}
 	if q.runInBackground(call{"payq_floors", args, into(&mark.xid, &mark.at, &mark.safeAt, &times)}) != nil {
 		return mark
 	}
-	q.floors.times.Store(&times)
+	q.scanStart.times.Store(&times)
 	if from == nil {
-		q.watcher.bell.ring() // they may have come down
+		q.watcher.wake.send() // the times may have moved back, and so uncovered a payment
 	}
 	return mark
 }
 
-// keepTidy leaves what fails for its next turn.
-func (q *Queue) keepTidy() {
-	for q.crew.sleep(tidyInterval) {
-		for q.crew.open.Err() == nil {
+// tidyPeriodically removes forgotten ids. What fails is left for the next interval.
+func (q *Queue) tidyPeriodically() {
+	for q.goroutines.sleep(tidyInterval) {
+		for q.goroutines.open.Err() == nil {
 			if more, err := q.tidy(); err != nil || !more {
 				break
 			}
@@ -83,8 +83,8 @@ func (q *Queue) keepTidy() {
 	}
 }
 
-// tidy does one piece of the work.
+// tidy removes up to maxTidyRows ids, and reports whether more may remain.
 func (q *Queue) tidy() (more bool, err error) {
-	err = q.runInBackground(call{"payq_tidy", []any{q.number, tidyPiece}, into(&more)})
+	err = q.runInBackground(call{"payq_tidy", []any{q.number, maxTidyRows}, into(&more)})
 	return more, err
 }

@@ -41,7 +41,7 @@ func TestExpiryIsCountedOnceAmongHandles(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	a, b := s.open(Config{}), s.open(Config{})
-	const n = 2*expiryPiece + 1
+	const n = 2*maxExpiriesPerCall + 1
 	submit(t, a, series("p", "", n)...)
 	got, err := a.ReceiveBatch(t.Context(), make([]payq.Message, n), payq.WithVisibility(time.Microsecond))
 	require.NoError(t, err)
@@ -122,7 +122,7 @@ func TestPlansDoNotDependOnStatistics(t *testing.T) {
 	submit(t, q, singles...)
 	submit(t, q, series("last", "last", 2)...)
 	m := take(t, q, "last-000000", payq.FromGroup("last"))
-	seq, generation, token := openReceipt(m.Receipt)
+	seq, generation, token := receiptColumns(m.Receipt)
 	p := makePlan([]submission{newSubmission(inGroup("new", "new")), newSubmission(singles[0])}, nil, nil)
 
 	leases := 1
@@ -172,7 +172,7 @@ func awaitFloors(t *testing.T, q *Queue) {
 	now := time.Now()
 	eventually(t, func() bool {
 		requireEmpty(t, q)
-		floors := q.floors.current()
+		floors := q.scanStart.current()
 		return floors != nil && floors[1].After(now)
 	})
 }
@@ -191,7 +191,7 @@ func TestOldSnapshotLosesNothingAndItsCostPasses(t *testing.T) {
 	s.exec("VACUUM " + s.table("payq_payments"))
 	awaitFloors(t, q)
 	require.Greater(t, s.pagesOfTake(q, "", nil), 200, "the snapshot keeps the dead rows")
-	require.Less(t, s.pagesOfTake(q, "", q.floors.current()), 20, "but a receive starts above them")
+	require.Less(t, s.pagesOfTake(q, "", q.scanStart.current()), 20, "but a receive starts above them")
 
 	require.NoError(t, reader.Commit(t.Context()))
 	eventually(t, func() bool {
@@ -211,7 +211,7 @@ func TestFloorsHideNoPayment(t *testing.T) {
 	require.NoError(t, q.SubmitTx(t.Context(), tx, pay("committed late")))
 	for range 10 {
 		requireEmpty(t, q)
-		time.Sleep(floorInterval)
+		time.Sleep(scanStartInterval)
 	}
 	require.NoError(t, tx.Commit(t.Context()))
 	take(t, q, "committed late")
@@ -229,7 +229,7 @@ func TestFloorsHideNoPayment(t *testing.T) {
 func TestBatchOfSeveralPiecesActsAsOne(t *testing.T) {
 	t.Parallel()
 	q := newSite(t).open(Config{})
-	ps := series("p", "", pieceItems+20)
+	ps := series("p", "", maxChunkItems+20)
 	for i := range 17 { // more than a piece's bytes
 		ps[i].Body = strings.Repeat("x", 1<<20)
 	}

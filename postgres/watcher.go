@@ -12,8 +12,8 @@ import (
 	"github.com/payq/payq/internal/heartbeat"
 )
 
-// The pauses between looks that keep finding a payment which nobody can take, because
-// a transaction holds it.
+// The pauses between queries that keep finding a payment which is due but which nobody
+// can take, because a transaction has locked it.
 const (
 	firstHeldPause   = time.Millisecond
 	longestHeldPause = 50 * time.Millisecond
@@ -22,20 +22,20 @@ const (
 // A watcher asks the server, for all of a handle's waiting receivers at once, what is
 // ready and what is due next. It wakes as many of them as there are payments.
 //
-// No wake-up is lost, because it looks afresh after each waiter comes, and after each
-// that it woke has had its turn. Notifications and the poll only make it look.
+// No wake-up is lost, because it queries again whenever a receiver starts to wait, and
+// whenever one that it woke has finished. Notifications and the poll only trigger a query.
 type watcher struct {
-	queue   *Queue
-	bell    bell
-	started sync.Once
-	inVain  atomic.Int64 // looks in a row that woke a receiver, since one last got a payment
+	queue        *Queue
+	wake         signal
+	started      sync.Once
+	emptyWakeUps atomic.Int64 // consecutive queries that woke a receiver, none of which got a payment
 
 	mu      sync.Mutex
 	waiting map[string][]chan struct{} // by group, oldest first; under "" those that take any
 }
 
 func newWatcher(q *Queue) *watcher {
-	return &watcher{queue: q, bell: newBell(), waiting: map[string][]chan struct{}{}}
+	return &watcher{queue: q, wake: newSignal(), waiting: map[string][]chan struct{}{}}
 }
 
 // await calls try until it gets something or fails, and waits in between.
@@ -46,10 +46,10 @@ func (w *watcher) await(ctx context.Context, group string, try func() (bool, err
 	}
 	// A handle that never waits needs no listening connection.
 	w.started.Do(func() {
-		w.queue.crew.start(w.run)
-		w.queue.crew.start(w.queue.listen)
+		w.queue.goroutines.start(w.run)
+		w.queue.goroutines.start(w.queue.listen)
 	})
-	defer w.bell.ring()
+	defer w.wake.send()
 	for !got && err == nil {
 		w.wait(ctx, group)
 		if err = w.queue.enter(ctx); err == nil {
@@ -57,7 +57,7 @@ func (w *watcher) await(ctx context.Context, group string, try func() (bool, err
 		}
 	}
 	if got {
-		w.inVain.Store(0)
+		w.emptyWakeUps.Store(0)
 	}
 	return err
 }
@@ -67,21 +67,21 @@ func (w *watcher) wait(ctx context.Context, group string) {
 	w.mu.Lock()
 	w.waiting[group] = append(w.waiting[group], woken)
 	w.mu.Unlock()
-	w.bell.ring()
+	w.wake.send()
 
 	select {
 	case <-woken:
 		return
 	case <-ctx.Done():
-	case <-w.queue.crew.open.Done():
+	case <-w.queue.goroutines.open.Done():
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.keep(group, slices.DeleteFunc(w.waiting[group], func(c chan struct{}) bool { return c == woken }))
+	w.setWaiters(group, slices.DeleteFunc(w.waiting[group], func(c chan struct{}) bool { return c == woken }))
 }
 
-// keep needs mu.
-func (w *watcher) keep(group string, waiters []chan struct{}) {
+// setWaiters replaces a group's waiters. The caller holds mu.
+func (w *watcher) setWaiters(group string, waiters []chan struct{}) {
 	if len(waiters) == 0 {
 		delete(w.waiting, group)
 	} else {
@@ -90,19 +90,19 @@ func (w *watcher) keep(group string, waiters []chan struct{}) {
 }
 
 func (w *watcher) run() {
-	crew := w.queue.crew
-	for crew.open.Err() == nil {
+	goroutines := w.queue.goroutines
+	for goroutines.open.Err() == nil {
 		var due <-chan time.Time
 		if groups, general := w.wanted(); general+len(groups) > 0 {
-			due = time.After(w.look(groups, general))
+			due = time.After(w.wakeReceivers(groups, general))
 		}
 		select {
-		case <-w.bell:
+		case <-w.wake:
 		case <-due:
-		case <-crew.open.Done():
+		case <-goroutines.open.Done():
 		}
-		if n := int(w.inVain.Load()); n > 2 {
-			crew.sleep(heartbeat.Backoff(firstHeldPause, longestHeldPause, n-2))
+		if n := int(w.emptyWakeUps.Load()); n > 2 {
+			goroutines.sleep(heartbeat.Backoff(firstHeldPause, longestHeldPause, n-2))
 		}
 	}
 }
@@ -119,12 +119,12 @@ func (w *watcher) wanted() (groups []string, general int) {
 	return groups, len(w.waiting[""])
 }
 
-// look wakes receivers, and returns how soon to look again.
-func (w *watcher) look(groups []string, general int) time.Duration {
+// wakeReceivers wakes one receiver for each ready payment, and returns how soon to query again.
+func (w *watcher) wakeReceivers(groups []string, general int) time.Duration {
 	q := w.queue
 	next := q.cfg.PollInterval
 	ready := map[string]int{}
-	args := []any{q.number, groups, general, micros(next), q.floors.current()}
+	args := []any{q.number, groups, general, micros(next), q.scanStart.current()}
 	err := q.runInBackground(call{"payq_outlook", args, func(row pgx.Rows) error {
 		var group string
 		var count int
@@ -147,9 +147,9 @@ func (w *watcher) look(groups []string, general int) time.Duration {
 		}
 	}
 	if len(ready) == 0 {
-		w.inVain.Store(0)
+		w.emptyWakeUps.Store(0)
 	} else {
-		w.inVain.Add(1)
+		w.emptyWakeUps.Add(1)
 	}
 	for group, count := range ready {
 		waiters := w.waiting[group]
@@ -157,7 +157,7 @@ func (w *watcher) look(groups []string, general int) time.Duration {
 		for _, woken := range waiters[:count] {
 			close(woken)
 		}
-		w.keep(group, waiters[count:])
+		w.setWaiters(group, waiters[count:])
 	}
 	return next
 }

@@ -1,0 +1,135 @@
+-- The functions that describe a queue.
+--
+-- They show a lease as in flight until its end is recorded, because a transaction
+-- that has acknowledged a payment holds it past its deadline. A caller that is
+-- told of a lapsed lease calls payq_expire, and asks again.
+
+-- A standby's answers may be out of date, so even a call that only reads refuses one.
+CREATE FUNCTION payq_require_primary() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('transaction_read_only') = 'on' THEN
+        RAISE read_only_sql_transaction USING MESSAGE = 'the server or the transaction is read-only';
+    END IF;
+END $$;
+
+CREATE FUNCTION payq_state(_phase text, _due_at timestamptz, _now timestamptz) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN _phase IN ('blocked', 'dead') THEN _phase
+        WHEN _phase <> 'waiting' THEN 'in_flight'
+        WHEN _due_at > _now THEN 'delayed'
+        ELSE 'ready'
+    END
+$$;
+
+CREATE TYPE payq_status AS (
+    seq bigint, id text, amount bigint, currency text, grp text, priority smallint, delay_ns bigint,
+    body bytea, headers bytea, deliveries bigint,
+    state text,
+    lapsed boolean, -- in flight, and past its deadline
+    delivered boolean, submitted_at timestamptz, visible_at timestamptz, died_at timestamptz, owner text, reason bytea
+);
+
+CREATE FUNCTION payq_describe(_p payq_payments, _now timestamptz) RETURNS payq_status LANGUAGE plpgsql AS $$
+DECLARE
+    _leased boolean := _p.token IS NOT NULL;
+BEGIN
+    RETURN ROW(_p.seq, _p.id, _p.amount, _p.currency, _p.grp, _p.priority, _p.delay_ns,
+        _p.body, _p.headers, _p.deliveries,
+        payq_state(_p.phase, _p.due_at, _now), _leased AND _p.due_at <= _now,
+        _p.turn <> _p.seq, _p.submitted_at,
+        CASE WHEN _leased OR (_p.phase <> 'dead' AND _p.due_at > _now) THEN _p.due_at END,
+        CASE WHEN _p.phase = 'dead' THEN _p.due_at END,
+        CASE WHEN _leased THEN _p.owner ELSE '' END, _p.reason)::payq_status;
+END $$;
+
+-- Returns the number of the queue with this name, which it makes if need be.
+CREATE FUNCTION payq_open(_name text) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    _queue bigint := ('x' || left(encode(sha256(convert_to(_name, 'UTF8')), 'hex'), 16))::bit(64)::bigint;
+BEGIN
+    INSERT INTO payq_queues VALUES (_queue, _name) ON CONFLICT DO NOTHING;
+    IF (SELECT name FROM payq_queues WHERE queue = _queue) <> _name THEN
+        RAISE unique_violation USING MESSAGE = 'the name of another queue has the same hash';
+    END IF;
+    RETURN _queue;
+END $$;
+
+-- Returns no row for an unknown id.
+CREATE FUNCTION payq_lookup(_queue bigint, _id text) RETURNS SETOF payq_status LANGUAGE plpgsql AS $$
+DECLARE
+    _found  record;
+    _status payq_status;
+BEGIN
+    PERFORM payq_require_primary();
+    SELECT i.canceled, i.forget_at,
+        (SELECT p FROM payq_payments p WHERE p.queue = _queue AND p.seq = i.seq) AS payment
+    INTO _found FROM payq_ids i WHERE i.queue = _queue AND i.id = _id;
+    IF NOT FOUND OR _found.forget_at <= clock_timestamp() THEN
+        RETURN;
+    ELSIF _found.payment IS NULL THEN
+        _status := ROW(0, _id, 0, '', '', 0, 0, '', '', 0,
+            CASE WHEN _found.canceled THEN 'canceled' ELSE 'completed' END, false, false, NULL, NULL, NULL, '', '');
+    ELSE
+        _status := payq_describe(_found.payment, clock_timestamp());
+    END IF;
+    RETURN NEXT _status;
+END $$;
+
+-- Where a listing stops, so that it ends however fast payments arrive.
+CREATE FUNCTION payq_last_seq(_queue bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN coalesce((SELECT seq FROM payq_payments WHERE queue = _queue ORDER BY seq DESC LIMIT 1), 0);
+END $$;
+
+CREATE FUNCTION payq_list(_queue bigint, _state text, _after bigint, _last bigint, _limit bigint)
+RETURNS SETOF payq_status LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+    _p   payq_payments;
+BEGIN
+    PERFORM payq_require_primary();
+    FOR _p IN
+        SELECT * FROM payq_payments
+        WHERE queue = _queue AND seq > _after AND seq <= _last AND payq_state(phase, due_at, _now) = _state
+        ORDER BY seq LIMIT _limit
+    LOOP
+        RETURN NEXT payq_describe(_p, _now);
+    END LOOP;
+END $$;
+
+-- Ids past their retention are left out of remembered, up to a number that bounds
+-- the cost. Any more are counted until payq_tidy has removed them.
+CREATE FUNCTION payq_stats(_queue bigint,
+    OUT ready bigint, OUT delayed bigint, OUT blocked bigint, OUT in_flight bigint, OUT dead bigint,
+    OUT remembered bigint, OUT oldest_ready_us bigint, OUT lapsed boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+BEGIN
+    PERFORM payq_require_primary();
+    SELECT count(*) FILTER (WHERE state = 'ready'), count(*) FILTER (WHERE state = 'delayed'),
+        count(*) FILTER (WHERE state = 'blocked'), count(*) FILTER (WHERE state = 'in_flight'),
+        count(*) FILTER (WHERE state = 'dead'),
+        (SELECT coalesce(sum(finished), 0) FROM payq_tallies WHERE queue = _queue) - (
+            SELECT count(*) FROM (
+                SELECT FROM payq_ids WHERE queue = _queue AND forget_at <= _now ORDER BY forget_at LIMIT 100000) overdue),
+        coalesce(extract(epoch FROM _now - min(due_at) FILTER (WHERE state = 'ready')) * 1000000, 0),
+        count(*) FILTER (WHERE state = 'in_flight' AND due_at <= _now) > 0
+    INTO ready, delayed, blocked, in_flight, dead, remembered, oldest_ready_us, lapsed
+    FROM (SELECT payq_state(phase, due_at, _now) AS state, due_at FROM payq_payments WHERE queue = _queue OFFSET 0) p;
+END $$;
+
+-- lapsed says that the queue would be idle, but for last leases that are past their deadlines.
+CREATE FUNCTION payq_is_idle(_queue bigint, OUT idle boolean, OUT lapsed boolean) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM payq_require_primary();
+    SELECT pending IS NULL AND deadline IS NULL, pending IS NULL AND coalesce(deadline <= clock_timestamp(), false)
+    INTO idle, lapsed
+    FROM (SELECT
+        (SELECT seq FROM payq_payments WHERE queue = _queue AND phase IN ('waiting', 'leased')
+         ORDER BY priority DESC, due_at DESC LIMIT 1) AS pending,
+        (SELECT due_at FROM payq_payments WHERE queue = _queue AND phase = 'last_lease'
+         ORDER BY due_at DESC LIMIT 1) AS deadline OFFSET 0) latest;
+END $$;
+
+SELECT payq_pin('payq_open', 'payq_lookup', 'payq_last_seq', 'payq_list', 'payq_stats', 'payq_is_idle');

@@ -1,0 +1,114 @@
+-- The functions that accept payments.
+
+-- Accepts payments, whose ids must differ, and passes over those that are known.
+-- It returns the known ids with their fingerprints, and looks up _skipped, a list of
+-- other ids, for that purpose.
+--
+-- If accepted is false it has taken none, and the caller decides again. That is so
+-- when an id has just been forgotten, or after a conflict if the items are _linked,
+-- so that one's answer bears on another's.
+--
+-- xid is the transaction's id, if a receiver may have something new to wait for.
+CREATE FUNCTION payq_submit(_queue bigint, _ids text[], _fingerprints bigint[], _amounts bigint[],
+    _currencies text[], _groups text[], _priorities smallint[], _delays_ns bigint[], _bodies bytea[],
+    _headers bytea[], _skipped text[], _linked boolean,
+    OUT accepted boolean, OUT known_ids text[], OUT known_fingerprints bigint[], OUT xid bigint)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _seqs       bigint[]; -- null for a payment that is passed over
+    _heads      bigint[];
+    _new_groups bigint := 0;
+    _claimed    bigint;
+    _now        timestamptz;
+BEGIN
+    IF '' <> ANY (_groups) THEN
+        WITH locked AS (
+            INSERT INTO payq_groups AS g (queue, grp)
+            SELECT DISTINCT _queue, grp COLLATE "C" FROM unnest(_groups) grp WHERE grp <> '' ORDER BY 2
+            ON CONFLICT (queue, grp) DO UPDATE SET head = g.head
+            RETURNING head
+        )
+        SELECT count(*) INTO _new_groups FROM locked WHERE head IS NULL;
+    END IF;
+
+    WITH item AS MATERIALIZED (
+        SELECT id, fingerprint, nextval('payq_seq') AS seq FROM unnest(_ids, _fingerprints) item (id, fingerprint)
+    ), claimed AS (
+        INSERT INTO payq_ids (queue, id, seq, fingerprint)
+        SELECT _queue, id, seq, fingerprint FROM item ORDER BY id COLLATE "C"
+        ON CONFLICT DO NOTHING
+        RETURNING 1
+    )
+    SELECT ARRAY(SELECT seq FROM item), count(*) INTO _seqs, _claimed FROM claimed;
+
+    accepted := true;
+    IF _claimed < cardinality(_ids) OR cardinality(_skipped) > 0 THEN
+        SELECT * INTO accepted, known_ids, known_fingerprints, _seqs
+        FROM payq_sort_repeats(_queue, _ids || _skipped, _fingerprints, _seqs, _linked);
+    END IF;
+
+    IF _new_groups > 0 THEN
+        WITH oldest AS MATERIALIZED (
+            SELECT g.ctid AS place, item.seq
+            FROM (SELECT grp, min(seq) AS seq FROM unnest(_groups, _seqs) item (grp, seq) GROUP BY grp) item,
+                LATERAL (SELECT ctid, head FROM payq_groups WHERE queue = _queue AND grp = item.grp OFFSET 0) g
+            WHERE g.head IS NULL
+        ), unused AS (
+            DELETE FROM payq_groups WHERE ctid = ANY (ARRAY(SELECT place FROM oldest WHERE seq IS NULL))
+        ), begun AS (
+            UPDATE payq_groups g SET head = oldest.seq FROM oldest WHERE g.ctid = oldest.place AND oldest.seq IS NOT NULL
+            RETURNING g.head
+        )
+        SELECT array_agg(head) INTO _heads FROM begun;
+    END IF;
+
+    _now := clock_timestamp();
+    INSERT INTO payq_payments (queue, seq, id, amount, currency, grp, priority, delay_ns, body, headers,
+        turn, submitted_at, due_at, phase)
+    SELECT _queue, item.*, seq, _now, _now + (delay_ns + 999) / 1000 * interval '1 microsecond',
+        CASE WHEN grp = '' OR seq IN (SELECT unnest(_heads)) THEN 'waiting' ELSE 'blocked' END
+    FROM unnest(_seqs, _ids, _amounts, _currencies, _groups, _priorities, _delays_ns, _bodies, _headers)
+        item (seq, id, amount, currency, grp, priority, delay_ns, body, headers)
+    WHERE seq IS NOT NULL;
+    IF FOUND AND (_heads IS NOT NULL OR '' = ANY (_groups)) THEN
+        xid := pg_current_xact_id()::text::bigint;
+    END IF;
+END $$;
+
+-- The part of payq_submit that runs when some ids were taken. The ids beyond the
+-- end of _seqs are only looked up.
+CREATE FUNCTION payq_sort_repeats(_queue bigint, _ids text[], _fingerprints bigint[], _seqs bigint[], _linked boolean,
+    OUT accepted boolean, OUT known_ids text[], OUT known_fingerprints bigint[], OUT seqs bigint[])
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now     timestamptz := clock_timestamp();
+    _overdue tid[];
+    _claims  tid[];
+BEGIN
+    -- An id past its retention is dropped here, and claimed by the caller's next try.
+    _overdue := ARRAY(
+        SELECT i.ctid FROM (SELECT DISTINCT id COLLATE "C" FROM unnest(_ids) id ORDER BY 1) item, LATERAL (
+            SELECT ctid FROM payq_ids
+            WHERE queue = _queue AND id = item.id AND coalesce(forget_at, 'infinity') <= _now FOR UPDATE) i);
+    DELETE FROM payq_ids WHERE ctid = ANY (_overdue);
+    -- Written even when it is zero: the commit then waits for a synchronous standby,
+    -- so a duplicate is never reported on the word of a submit that the standby lacks.
+    INSERT INTO payq_tallies (queue, finished) VALUES (_queue, -cardinality(_overdue));
+
+    SELECT bool_and(item.seq IS NULL OR (i.seq IS NOT NULL AND (i.fingerprint = item.fingerprint OR NOT _linked))),
+        array_agg(item.id) FILTER (WHERE i.seq <> coalesce(item.seq, 0)),
+        array_agg(i.fingerprint) FILTER (WHERE i.seq <> coalesce(item.seq, 0)),
+        array_agg(CASE WHEN i.seq = item.seq THEN i.seq END ORDER BY item.n) FILTER (WHERE item.seq IS NOT NULL),
+        array_agg(i.ctid) FILTER (WHERE i.seq = item.seq)
+    INTO accepted, known_ids, known_fingerprints, seqs, _claims
+    FROM unnest(_ids, _fingerprints, _seqs) WITH ORDINALITY item (id, fingerprint, seq, n)
+    LEFT JOIN LATERAL (
+        SELECT ctid, seq, fingerprint FROM payq_ids WHERE queue = _queue AND id = item.id OFFSET 0) i ON true;
+
+    IF NOT accepted THEN
+        DELETE FROM payq_ids WHERE ctid = ANY (_claims);
+        seqs := NULL;
+    END IF;
+END $$;
+
+SELECT payq_pin('payq_submit');

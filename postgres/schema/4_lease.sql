@@ -1,0 +1,92 @@
+-- The functions that start leases and record their expiry.
+
+-- The advisory lock that keeps payq_take and payq_expire apart, since the rows that
+-- payq_expire locks are ready, and payq_take would pass them over.
+CREATE FUNCTION payq_expiry_lock(_queue bigint) RETURNS bigint LANGUAGE sql STABLE AS $$
+    SELECT _queue # 'payq_queues'::regclass::oid::bigint
+$$;
+
+-- Leases up to _limit ready payments, or the head of _group. It never waits for a
+-- row: only heads are due, so one that it skips lets no successor out. The order
+-- of delivery is that of the generations. For _floors see payq_floors.
+CREATE FUNCTION payq_take(_queue bigint, _limit bigint, _group text, _lease_us bigint, _owner text,
+    _max_deliveries bigint, _token bytea, _floors timestamptz[])
+RETURNS TABLE (seq bigint, id text, amount bigint, currency text, grp text, priority smallint, delay_ns bigint,
+    body bytea, headers bytea, deliveries bigint,
+    generation bigint, lapsed boolean, redelivered boolean, submitted_at timestamptz)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now    timestamptz;
+    _places tid[];
+    _lapsed boolean[];
+    _seen   boolean[];
+BEGIN
+    _now := clock_timestamp() FROM pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
+    IF _group = '' THEN
+        -- Rows are locked as the outer LIMIT asks for them, and this statement runs once.
+        SELECT array_agg(due.ctid), array_agg(due.lapsed), array_agg(due.seen) INTO _places, _lapsed, _seen
+        FROM (
+            SELECT due.* FROM generate_series(1, -1, -1) lane, LATERAL (
+                SELECT p.ctid, p.token IS NOT NULL AS lapsed, p.turn <> p.seq AS seen FROM payq_payments p
+                WHERE p.queue = _queue AND p.priority = lane AND p.phase IN ('waiting', 'leased')
+                    AND p.due_at BETWEEN coalesce(_floors[lane + 2], '-infinity') AND _now
+                ORDER BY p.due_at, p.turn LIMIT _limit FOR UPDATE SKIP LOCKED) due
+            LIMIT _limit) due;
+    ELSE
+        -- The CASE keeps the planner from payq_payments_due.
+        SELECT ARRAY[p.ctid], ARRAY[p.token IS NOT NULL], ARRAY[p.turn <> p.seq] INTO _places, _lapsed, _seen
+        FROM payq_payments p
+        WHERE p.queue = _queue AND p.seq = (SELECT g.head FROM payq_groups g WHERE g.queue = _queue AND g.grp = _group)
+            AND CASE WHEN p.phase IN ('waiting', 'leased') THEN p.due_at <= _now END
+        FOR UPDATE OF p SKIP LOCKED;
+    END IF;
+    IF _places IS NULL THEN
+        RETURN;
+    END IF;
+
+    _now := clock_timestamp();
+    RETURN QUERY
+    WITH due AS MATERIALIZED (
+        SELECT *, nextval('payq_seq') AS turn FROM unnest(_places, _lapsed, _seen) due (place, lapsed, seen)
+    )
+    UPDATE payq_payments p SET
+        phase = CASE WHEN _max_deliveries BETWEEN 1 AND p.deliveries + 1 THEN 'last_lease' ELSE 'leased' END,
+        due_at = _now + _lease_us * interval '1 microsecond',
+        deliveries = p.deliveries + 1, turn = due.turn, token = _token, owner = _owner,
+        reason = CASE WHEN due.lapsed THEN 'lease expired' ELSE p.reason END
+    FROM due WHERE p.ctid = due.place
+    RETURNING p.seq, p.id, p.amount, p.currency, p.grp, p.priority, p.delay_ns, p.body, p.headers, p.deliveries,
+        p.turn, due.lapsed, due.seen, p.submitted_at;
+END $$;
+
+-- Records the end of lapsed leases with a seq above _after and up to _last, but for
+-- those that another transaction holds. If it stopped at _limit, resume is the next _after.
+CREATE FUNCTION payq_expire(_queue bigint, _after bigint, _last bigint, _limit bigint,
+    OUT expired bigint, OUT died bigint, OUT resume bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    _now    timestamptz := clock_timestamp();
+    _seqs   bigint[];
+    _places tid[];
+BEGIN
+    _seqs := ARRAY(
+        SELECT seq FROM payq_payments
+        WHERE queue = _queue AND seq > _after AND seq <= _last AND token IS NOT NULL AND due_at <= _now
+        ORDER BY seq LIMIT _limit);
+    resume := _seqs[_limit];
+    IF cardinality(_seqs) > 0 THEN
+        PERFORM pg_advisory_xact_lock(payq_expiry_lock(_queue));
+    END IF;
+    _places := ARRAY(
+        SELECT p.ctid FROM unnest(_seqs) wanted, LATERAL (
+            SELECT ctid FROM payq_payments WHERE queue = _queue AND seq = wanted AND token IS NOT NULL AND due_at <= _now
+            FOR UPDATE SKIP LOCKED) p);
+    WITH ended AS (
+        UPDATE payq_payments
+        SET phase = CASE phase WHEN 'leased' THEN 'waiting' ELSE 'dead' END, token = NULL, reason = 'lease expired'
+        WHERE ctid = ANY (_places)
+        RETURNING phase
+    )
+    SELECT count(*), count(*) FILTER (WHERE phase = 'dead') INTO expired, died FROM ended;
+END $$;
+
+SELECT payq_pin('payq_take', 'payq_expire');

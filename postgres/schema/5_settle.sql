@@ -1,0 +1,156 @@
+-- The functions that take a receipt.
+
+-- Removes locked payments, and remembers their ids for _retention_us (0: for ever).
+CREATE FUNCTION payq_finish(_queue bigint, _places tid[], _canceled boolean, _retention_us bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _forget_at timestamptz := clock_timestamp() + nullif(_retention_us, 0) * interval '1 microsecond';
+BEGIN
+    IF _canceled OR _forget_at IS NOT NULL THEN
+        UPDATE payq_ids SET canceled = _canceled, forget_at = _forget_at
+        WHERE ctid = ANY (ARRAY(
+            SELECT (SELECT i.ctid FROM payq_ids i WHERE i.queue = _queue AND i.id = p.id)
+            FROM payq_payments p WHERE p.ctid = ANY (_places)));
+    END IF;
+    WITH gone AS (DELETE FROM payq_payments WHERE ctid = ANY (_places))
+    INSERT INTO payq_tallies (queue, finished) VALUES (_queue, cardinality(_places));
+END $$;
+
+-- Gives a locked group, whose head _seq has finished, its next head, or removes it.
+-- Returns whether there was a next.
+CREATE FUNCTION payq_advance(_queue bigint, _group text, _seq bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _next bigint;
+BEGIN
+    -- With grp = _group, the primary key could supply the order, by reading every other group.
+    UPDATE payq_payments SET phase = 'waiting', due_at = greatest(due_at, clock_timestamp())
+    WHERE ctid = (
+        SELECT ctid FROM payq_payments
+        WHERE queue = _queue AND phase = 'blocked' AND (grp, seq) > (_group, _seq) AND grp <= _group
+        ORDER BY grp, seq LIMIT 1)
+    RETURNING seq INTO _next;
+    IF FOUND THEN
+        UPDATE payq_groups SET head = _next WHERE queue = _queue AND grp = _group;
+    ELSE
+        DELETE FROM payq_groups WHERE queue = _queue AND grp = _group;
+    END IF;
+    RETURN _next IS NOT NULL;
+END $$;
+
+-- Completes the payments whose receipts are live, and returns their positions in
+-- the arrays, and whether a group has a new head. Of two equal receipts it takes the first.
+CREATE FUNCTION payq_ack(_queue bigint, _ids text[], _seqs bigint[], _generations bigint[], _tokens bytea[],
+    _retention_us bigint, OUT acked bigint[], OUT advanced boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _now    timestamptz := clock_timestamp();
+    _groups text[];
+    _places tid[];
+BEGIN
+    -- A first look takes no lock, so that a stale receipt waits for nobody.
+    SELECT array_agg(live.n), array_agg(live.grp) FILTER (WHERE live.grp <> '') INTO acked, _groups
+    FROM (
+        SELECT DISTINCT ON (r.seq) r.n, p.grp
+        FROM unnest(_ids, _seqs, _generations, _tokens) WITH ORDINALITY r (id, seq, generation, token, n), LATERAL (
+            SELECT grp FROM payq_payments
+            WHERE queue = _queue AND seq = r.seq AND id = r.id AND turn = r.generation AND token = r.token AND due_at > _now
+            OFFSET 0) p
+        ORDER BY r.seq, r.n) live;
+
+    IF _groups IS NOT NULL THEN
+        PERFORM FROM (SELECT name FROM unnest(_groups) name ORDER BY name COLLATE "C") wanted,
+            LATERAL (SELECT FROM payq_groups WHERE queue = _queue AND grp = wanted.name FOR UPDATE) locked;
+    END IF;
+    -- The count makes the clock wait for the last lock.
+    WITH locked AS MATERIALIZED (
+        SELECT n, p.* FROM unnest(acked) n, LATERAL (
+            SELECT ctid AS place, grp, due_at FROM payq_payments
+            WHERE queue = _queue AND seq = _seqs[n] AND turn = _generations[n] AND token IS NOT NULL FOR UPDATE) p
+    ), clock AS MATERIALIZED (SELECT count(*), clock_timestamp() AS now FROM locked)
+    SELECT array_agg(n), array_agg(place), array_agg(grp) INTO acked, _places, _groups
+    FROM (SELECT locked.* FROM locked, clock WHERE due_at > clock.now ORDER BY n) live;
+
+    advanced := false;
+    IF acked IS NOT NULL THEN
+        PERFORM payq_finish(_queue, _places, false, _retention_us);
+    END IF;
+    IF '' <> ANY (_groups) THEN
+        SELECT bool_or(payq_advance(_queue, grp, _seqs[n])) INTO advanced
+        FROM unnest(acked, _groups) item (n, grp) WHERE grp <> '';
+    END IF;
+END $$;
+
+-- payq_ack of one receipt, for a caller's transaction. A refusal is rolled back, so
+-- that it leaves no lock there, and that lets the DELETE serve as the payment's lock.
+-- xid is the transaction's id, if the group has a new head.
+CREATE FUNCTION payq_ack_tx(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _retention_us bigint, OUT acked boolean, OUT xid bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    _now      timestamptz := clock_timestamp();
+    _group    text        := '';
+    _deadline timestamptz;
+BEGIN
+    -- The first try finds a payment with no group, and a second one a payment whose group is locked.
+    LOOP
+        DELETE FROM payq_payments
+        WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND due_at > _now
+            AND grp = _group
+        RETURNING due_at INTO _deadline;
+        EXIT WHEN FOUND OR _group <> '';
+        SELECT grp INTO _group FROM payq_groups WHERE queue = _queue AND grp = (
+            SELECT grp FROM payq_payments WHERE queue = _queue AND seq = _seq AND token = _token AND due_at > _now)
+        FOR UPDATE;
+        EXIT WHEN NOT FOUND;
+    END LOOP;
+
+    _now := clock_timestamp();
+    IF _deadline IS NULL OR _deadline <= _now THEN
+        -- An old snapshot may have missed the lease, or its renewal. Locking the row then
+        -- gives a serialization failure, where "stale" would be untrue.
+        IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+            PERFORM FROM payq_payments WHERE queue = _queue AND seq = _seq AND id = _id AND turn <= _generation
+            FOR UPDATE SKIP LOCKED;
+        END IF;
+        RAISE no_data_found;
+    END IF;
+
+    INSERT INTO payq_tallies (queue, finished) VALUES (_queue, 1);
+    IF _retention_us > 0 THEN
+        UPDATE payq_ids SET forget_at = _now + _retention_us * interval '1 microsecond' WHERE queue = _queue AND id = _id;
+    END IF;
+    IF _group <> '' THEN
+        xid := CASE WHEN payq_advance(_queue, _group, _seq) THEN pg_current_xact_id()::text::bigint END;
+    END IF;
+    acked := true;
+EXCEPTION WHEN no_data_found THEN
+    acked := false;
+END $$;
+
+-- Changes a live lease by _verb: extend, expire, nack, postpone or reject. Returns no
+-- row for a stale receipt. sooner says that a receiver may have less long to wait.
+CREATE FUNCTION payq_settle(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _verb text, _delay_us bigint, _reason bytea) RETURNS TABLE (died boolean, sooner boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _now   timestamptz := clock_timestamp();
+    _lease record;
+BEGIN
+    SELECT ctid AS place, phase, due_at INTO _lease FROM payq_payments
+    WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND due_at > _now
+    FOR UPDATE;
+    _now := clock_timestamp();
+    IF NOT FOUND OR _lease.due_at <= _now THEN
+        RETURN;
+    END IF;
+
+    died := _verb = 'reject' OR (_verb IN ('expire', 'nack') AND _lease.phase = 'last_lease');
+    UPDATE payq_payments SET
+        phase = CASE WHEN died THEN 'dead' WHEN _verb = 'extend' THEN phase ELSE 'waiting' END,
+        due_at = CASE WHEN died THEN _now ELSE _now + _delay_us * interval '1 microsecond' END,
+        token = CASE WHEN _verb = 'extend' THEN token END,
+        deliveries = deliveries - (_verb = 'postpone')::integer,
+        reason = CASE WHEN _verb IN ('extend', 'postpone') THEN reason ELSE _reason END
+    WHERE ctid = _lease.place
+    RETURNING NOT died AND (_verb <> 'extend' OR due_at < _lease.due_at) INTO sooner;
+    RETURN NEXT;
+END $$;
+
+SELECT payq_pin('payq_ack', 'payq_ack_tx', 'payq_settle');

@@ -1,0 +1,86 @@
+-- The functions for operators.
+--
+-- Each returns the status that it found, which shows whether it acted. Each reads
+-- before it locks, so that a refusal neither waits nor hides a ready payment.
+
+-- Acts on a dead payment.
+CREATE FUNCTION payq_redrive(_queue bigint, _id text) RETURNS SETOF payq_status LANGUAGE plpgsql AS $$
+DECLARE
+    _status payq_status;
+    _place  tid;
+BEGIN
+    LOOP
+        SELECT * INTO _status FROM payq_lookup(_queue, _id);
+        IF NOT FOUND THEN
+            RETURN;
+        END IF;
+        EXIT WHEN _status.state <> 'dead';
+        SELECT ctid INTO _place FROM payq_payments WHERE queue = _queue AND seq = _status.seq AND phase = 'dead' FOR UPDATE;
+        UPDATE payq_payments SET phase = 'waiting', due_at = clock_timestamp(), deliveries = 0 WHERE ctid = _place;
+        EXIT WHEN FOUND;
+    END LOOP;
+    RETURN NEXT _status;
+END $$;
+
+-- Acts on a payment that is neither in flight nor finished.
+CREATE FUNCTION payq_cancel(_queue bigint, _id text, _retention_us bigint) RETURNS SETOF payq_status
+LANGUAGE plpgsql AS $$
+DECLARE
+    _status payq_status;
+    _locked record;
+BEGIN
+    SELECT * INTO _status FROM payq_lookup(_queue, _id);
+    IF NOT FOUND THEN
+        RETURN;
+    ELSIF _status.state NOT IN ('in_flight', 'completed', 'canceled') THEN
+        PERFORM FROM payq_groups WHERE queue = _queue AND grp = _status.grp FOR UPDATE;
+        SELECT p.ctid AS place, p AS payment INTO _locked FROM payq_payments p
+        WHERE p.queue = _queue AND p.seq = _status.seq FOR UPDATE;
+        IF NOT FOUND THEN
+            -- It has finished since. If its id is in use again, it was unknown in between.
+            RETURN QUERY SELECT * FROM payq_lookup(_queue, _id) WHERE state IN ('completed', 'canceled');
+            RETURN;
+        END IF;
+        _status := payq_describe(_locked.payment, clock_timestamp());
+        IF _status.state <> 'in_flight' THEN
+            PERFORM payq_finish(_queue, ARRAY[_locked.place], true, _retention_us);
+            IF _status.grp <> '' AND _status.state <> 'blocked' THEN
+                PERFORM payq_advance(_queue, _status.grp, _status.seq);
+            END IF;
+        END IF;
+    END IF;
+    RETURN NEXT _status;
+END $$;
+
+-- Acts unless the head is in flight. Of the head's status it returns only a part.
+CREATE FUNCTION payq_cancel_group(_queue bigint, _group text, _retention_us bigint)
+RETURNS TABLE (canceled bigint, head_seq bigint, head_id text, lapsed boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _head   record;
+    _places tid[];
+BEGIN
+    PERFORM payq_require_primary();
+    SELECT ctid AS place, seq, id, token, due_at INTO _head FROM payq_payments
+    WHERE queue = _queue AND seq = (SELECT head FROM payq_groups WHERE queue = _queue AND grp = _group);
+    IF FOUND AND _head.token IS NULL THEN
+        SELECT head INTO head_seq FROM payq_groups WHERE queue = _queue AND grp = _group FOR UPDATE;
+        SELECT ctid AS place, seq, id, token, due_at INTO _head FROM payq_payments
+        WHERE queue = _queue AND seq = head_seq FOR UPDATE;
+    END IF;
+    IF NOT FOUND THEN
+        RETURN;
+    ELSIF _head.token IS NOT NULL THEN
+        RETURN QUERY SELECT 0::bigint, _head.seq, _head.id, _head.due_at <= clock_timestamp();
+        RETURN;
+    END IF;
+
+    _places := _head.place || ARRAY(
+        SELECT ctid FROM payq_payments
+        WHERE queue = _queue AND phase = 'blocked' AND (grp, seq) > (_group, head_seq) AND grp <= _group
+        ORDER BY grp, seq);
+    PERFORM payq_finish(_queue, _places, true, _retention_us);
+    DELETE FROM payq_groups WHERE queue = _queue AND grp = _group;
+    RETURN QUERY SELECT cardinality(_places)::bigint, head_seq, '', false;
+END $$;
+
+SELECT payq_pin('payq_redrive', 'payq_cancel', 'payq_cancel_group');

@@ -1,0 +1,116 @@
+-- The functions that programs call in the background.
+
+-- Tells a program which of its waiting receivers to wake. For each of _groups,
+-- and for the whole queue under the empty name, it returns how many payments are
+-- ready (up to _most) and how soon another is due (up to _horizon_us).
+CREATE FUNCTION payq_outlook(_queue bigint, _groups text[], _most bigint, _horizon_us bigint, _floors timestamptz[])
+RETURNS TABLE (grp text, ready bigint, next_us bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    _now     timestamptz := clock_timestamp();
+    _horizon timestamptz := _now + _horizon_us * interval '1 microsecond';
+BEGIN
+    PERFORM payq_require_primary();
+    IF _most > 0 THEN
+        SELECT count(*) INTO ready FROM (
+            SELECT FROM generate_series(1, -1, -1) lane, LATERAL (
+                SELECT FROM payq_payments p
+                WHERE p.queue = _queue AND p.priority = lane AND p.phase IN ('waiting', 'leased')
+                    AND p.due_at BETWEEN coalesce(_floors[lane + 2], '-infinity') AND _now
+                ORDER BY p.due_at LIMIT _most) due
+            LIMIT _most) due;
+        -- A program that wakes a receiver asks again afterwards.
+        next_us := _horizon_us;
+        IF ready = 0 THEN
+            SELECT extract(epoch FROM least(min(due.due_at), _horizon) - _now) * 1000000 INTO next_us
+            FROM generate_series(1, -1, -1) lane, LATERAL (
+                SELECT p.due_at FROM payq_payments p
+                WHERE p.queue = _queue AND p.priority = lane AND p.phase IN ('waiting', 'leased')
+                    AND p.due_at > _now AND p.due_at < _horizon
+                ORDER BY p.due_at LIMIT 1) due;
+        END IF;
+        grp := '';
+        RETURN NEXT;
+    END IF;
+    IF cardinality(_groups) > 0 THEN
+        RETURN QUERY SELECT wanted, (head.due_at <= _now)::integer::bigint,
+            CASE WHEN head.due_at <= _now THEN _horizon_us
+                 ELSE (extract(epoch FROM least(head.due_at, _horizon) - _now) * 1000000)::bigint END
+        FROM unnest(_groups) wanted, LATERAL (
+            SELECT p.phase, p.due_at FROM payq_payments p
+            WHERE p.queue = _queue AND p.seq = (SELECT g.head FROM payq_groups g WHERE g.queue = _queue AND g.grp = wanted)
+            OFFSET 0) head
+        WHERE head.phase IN ('waiting', 'leased');
+    END IF;
+END $$;
+
+-- Notifies the channel if _changed, or if any of the transactions _watched has
+-- ended. Returns those that have ended.
+CREATE FUNCTION payq_announce(_channel text, _sender text, _changed boolean, _watched bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    _snapshot pg_snapshot := pg_current_snapshot();
+    _ended    bigint[]    := ARRAY(SELECT x FROM unnest(_watched) x WHERE pg_visible_in_snapshot(x::text::xid8, _snapshot));
+BEGIN
+    IF _changed OR cardinality(_ended) > 0 THEN
+        PERFORM pg_notify(_channel, _sender);
+    END IF;
+    RETURN _ended;
+END $$;
+
+-- Until a vacuum, payq_payments_due begins with the entries of payments that have
+-- left. This finds, for each priority from the lowest, a time below which no
+-- payment is due or can come to be, so that a search can start there.
+--
+-- Whatever sets due_at first has a transaction id, and then reads the clock. So
+-- once every transaction up to mark_xid has ended, none can add an entry below
+-- mark_at, which becomes safe_at. The caller hands all four back each time. Only a
+-- clock that steps back, or a server that loses commits, puts a payment below a
+-- floor, and a call with null floors finds it again.
+CREATE FUNCTION payq_floors(_queue bigint,
+    INOUT mark_xid bigint, INOUT mark_at timestamptz, INOUT safe_at timestamptz, INOUT floors timestamptz[])
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF mark_at > clock_timestamp() THEN
+        SELECT 0, NULL, NULL, NULL INTO mark_xid, mark_at, safe_at, floors;
+    END IF;
+    IF mark_xid < pg_snapshot_xmin(pg_current_snapshot())::text::bigint THEN
+        safe_at := mark_at;
+        mark_at := clock_timestamp();
+        mark_xid := pg_current_xact_id()::text::bigint;
+    END IF;
+    IF safe_at IS NOT NULL THEN
+        floors := ARRAY(
+            SELECT coalesce((
+                SELECT due_at FROM payq_payments
+                WHERE queue = _queue AND priority = lane AND phase IN ('waiting', 'leased')
+                    AND due_at >= coalesce(floors[lane + 2], '-infinity') AND due_at < safe_at
+                ORDER BY due_at LIMIT 1), safe_at)
+            FROM generate_series(-1, 1) lane);
+    END IF;
+END $$;
+
+-- Removes up to _limit ids whose retention has passed, adds up as many tallies, and
+-- returns whether there may be more of either. It waits for no row.
+CREATE FUNCTION payq_tidy(_queue bigint, _limit bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _now     timestamptz := clock_timestamp();
+    _overdue tid[];
+    _tallies tid[];
+BEGIN
+    _overdue := ARRAY(
+        SELECT ctid FROM payq_ids WHERE queue = _queue AND forget_at <= _now
+        ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED);
+    -- So that a quiet queue writes nothing.
+    IF cardinality(_overdue) = 0 AND NOT EXISTS (SELECT FROM payq_tallies WHERE queue = _queue OFFSET 1) THEN
+        RETURN false;
+    END IF;
+    _tallies := ARRAY(SELECT ctid FROM payq_tallies WHERE queue = _queue LIMIT _limit FOR UPDATE SKIP LOCKED);
+
+    DELETE FROM payq_ids WHERE ctid = ANY (_overdue);
+    WITH added AS (DELETE FROM payq_tallies WHERE ctid = ANY (_tallies) RETURNING finished)
+    INSERT INTO payq_tallies (queue, finished)
+    SELECT _queue, coalesce(sum(finished), 0) - cardinality(_overdue) FROM added;
+    RETURN _limit IN (cardinality(_overdue), cardinality(_tallies));
+END $$;
+
+SELECT payq_pin('payq_outlook', 'payq_announce', 'payq_floors', 'payq_tidy');
