@@ -144,9 +144,12 @@ func (l *groupLock) switchTo(wanted *stripe, s *shard) (retry bool) {
 // promoteAndUnlock unblocks the new head, if there is one, and unlocks the stripe, if
 // one is held. The caller must hold no shard.
 func (l *groupLock) promoteAndUnlock() {
-	if l.stripe == nil {
-		return
+	if l.stripe != nil {
+		l.promoteAndUnlockHeld() // a separate method, so that this check is inlined
 	}
+}
+
+func (l *groupLock) promoteAndUnlockHeld() {
 	if l.newHead != nil {
 		l.newHead.promote()
 	}

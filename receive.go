@@ -4,26 +4,24 @@ import (
 	"context"
 	"maps"
 	"time"
-	"unsafe"
 
 	"github.com/payq/payq/internal/spec"
 )
 
 // Receive leases a ready payment of the highest priority, and waits for one
 // until ctx ends. With an error, it has taken nothing.
-func (q *Queue) Receive(ctx context.Context, opts ...ReceiveOption) (m Message, err error) {
-	_, err = q.receive(ctx, asSlice(&m), opts, true)
-	return m, err
+func (q *Queue) Receive(ctx context.Context, opts ...ReceiveOption) (Message, error) {
+	var dst [1]Message
+	_, err := q.receive(ctx, dst[:], opts, true)
+	return dst[0], err
 }
 
 // TryReceive is [Queue.Receive], but returns [ErrEmpty] where that would wait.
-func (q *Queue) TryReceive(ctx context.Context, opts ...ReceiveOption) (m Message, err error) {
-	_, err = q.receive(ctx, asSlice(&m), opts, false)
-	return m, err
+func (q *Queue) TryReceive(ctx context.Context, opts ...ReceiveOption) (Message, error) {
+	var dst [1]Message
+	_, err := q.receive(ctx, dst[:], opts, false)
+	return dst[0], err
 }
-
-// asSlice lets a receive fill its caller's result, where an array would cost a copy.
-func asSlice(m *Message) []Message { return unsafe.Slice(m, 1) }
 
 // ReceiveBatch waits for one payment as [Queue.Receive] does, and then takes what
 // else is ready. It fills the start of dst, which has room for 1 to 100,000

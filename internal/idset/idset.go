@@ -1,8 +1,9 @@
-// Package idset knows every id of one shard, in a few bytes each.
+// Package idset is the set of all ids that one shard knows, finished or not.
 //
-// One index holds both kinds, so a submit costs one cache miss. An unfinished
-// id points to a slot of the caller's, where its text is. A finished id is
-// copied into a chunk. Ids are always compared whole: a hash only says where to look.
+// One hash index holds both kinds, so a submit costs one cache miss. For an unfinished
+// id the index points to a slot in the caller's storage, which has the id's text. A
+// finished id is copied into a block of bytes, which the garbage collector doesn't scan.
+// Ids are always compared whole: a hash only says where to look.
 package idset
 
 import (
@@ -31,7 +32,7 @@ func (h Hasher) Hash(id string) Hash { return Hash(maphash.String(h.seed, id) >>
 
 func (h Hasher) hashBytes(id []byte) Hash { return Hash(maphash.Bytes(h.seed, id) >> refBits) }
 
-// Slots gives the text of the unfinished ids.
+// Slots is the caller's storage of unfinished ids.
 type Slots interface {
 	ID(slot uint32) string
 }
@@ -70,11 +71,12 @@ func (s *Set) Init(hasher Hasher, reserve *Reserve, slots Slots) {
 	s.index.reset(&segment{lines: make([]line, 1)})
 }
 
-// Prefetch starts the cache miss of a coming Find or Finish. It alone can be
-// called at any time, from any goroutine.
+// Prefetch starts loading the memory that a coming Find or Finish will read. Unlike the
+// other methods, it can be called at any time and from any goroutine.
 func (s *Set) Prefetch(h Hash) { s.index.prefetch(h) }
 
-// Find looks for id. One whose time has come is unknown, whether or not Forget has run.
+// Find looks for id. A finished id is unknown from its ForgetAt on, whether or not
+// Forget has run.
 func (s *Set) Find(h Hash, id string, now int64) Ref {
 	g := s.index.segmentOf(h)
 	if l := &g.lines[g.home(h)]; !l.full() && !l.holds(h) {
@@ -110,10 +112,11 @@ func (s *Set) Finished(ref Ref) Finished {
 	return r.finished(c)
 }
 
-// Full reports whether the set is too near the end of its addresses, at over
-// 100 GiB of finished ids, to be sure of room for the unfinished ones and one more.
+// Full reports whether the set might lack the addresses to finish this many unfinished
+// ids and one more. That takes over 100 GiB of finished ids.
 func (s *Set) Full(unfinished int) bool {
-	// Even the longest ids fill a chunk with over 128. The other eighth is for small chunks.
+	// A full-sized chunk holds over 128 of even the longest ids. An eighth of the chunk
+	// numbers is set aside for smaller chunks.
 	return len(s.store.chunks)-len(s.store.vacant)+unfinished/128 >= maxChunks/8*7
 }
 

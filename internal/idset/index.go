@@ -14,7 +14,8 @@ type index struct {
 	reserve   *Reserve
 }
 
-// A directory finds a segment by a hash's first depth bits. Only its routes change.
+// A directory leads from the first depth bits of a hash to its segment. Once it is
+// published, only the contents of its routes change.
 type directory struct {
 	routes []route
 	depth  uint8
@@ -71,8 +72,8 @@ func (x *index) replace(old, w word) {
 	g.lines[i][cell] = w
 }
 
-// remove shrinks at an eighth full, far enough from the point of growth that a
-// steady load does neither.
+// remove shrinks a segment that is less than an eighth full. That is far enough from
+// the point at which it grows that a steady load causes neither.
 func (x *index) remove(w word) {
 	g := x.segmentOf(w.hash())
 	g.remove(w)

@@ -10,9 +10,9 @@ import (
 const reserveBlocks = 8
 
 // A Reserve holds memory that is mapped and ready, for the sets that share it.
-// Fresh pages cost more than the ids that fill them, and a set would pay for them
-// under its owner's lock. It is safe for concurrent use, and stays empty until a
-// set is large.
+// The page faults of new memory cost more than filling it does, and without a reserve
+// a set would take them while its shard is locked. It is safe for concurrent use, and
+// stays empty until a set is large.
 type Reserve struct {
 	chunks   chan []byte
 	segments chan []line

@@ -1,8 +1,7 @@
 package idset
 
 // A word is one cell of the index: a Hash above a reference, or zero if the
-// cell is empty. It carries all that is needed to move it, so growing the index
-// never reads an id.
+// cell is empty. Since it includes the hash, growing the index never reads an id.
 type word uint64
 
 const (
@@ -19,9 +18,9 @@ const (
 
 func (w word) hash() Hash { return Hash(w >> refBits) }
 
-// A line is one cache line of words, with its empty cells at the end. The newest
-// word is first, where finishing its payment finds it at once. Work on a line
-// doesn't depend on how full it is, which no branch predictor could guess.
+// A line is one cache line of words, with its empty cells at the end. The newest word
+// is first, where Finish finds it soonest. The methods don't loop over the used cells,
+// because the branch predictor can't guess how many there are.
 type line [lineWords]word
 
 func (l *line) full() bool { return l[lineWords-1] != 0 }
@@ -42,7 +41,8 @@ func (l *line) delete(cell int) {
 }
 
 // A segment holds the hashes that share their first depth bits, and is at most
-// three quarters full. A word is in its home line, or past full lines only.
+// three quarters full. It uses linear probing by lines: a word is in its home line,
+// or else every line from there to its own is full.
 type segment struct {
 	lines []line // a power of two long: maxSegmentLines, but fewer in a small set and more under equal hashes
 	count int32
@@ -93,7 +93,8 @@ func (g *segment) locate(w word) (i, cell int) {
 	}
 }
 
-// remove fills the gap with a word that had passed it, so there are no tombstones.
+// remove deletes w. It fills the gap with a later word whose probe had passed this
+// line, and so on, so the index needs no tombstones.
 func (g *segment) remove(w word) {
 	mask := len(g.lines) - 1
 	gap, cell := g.locate(w)
@@ -117,8 +118,8 @@ func (g *segment) remove(w word) {
 // shareWith moves to upper the words whose hash has a one in the last of g.depth bits.
 func (g *segment) shareWith(upper *segment) {
 	halves, shift := [2]*segment{g, upper}, (64-g.depth)&63
-	// Starting behind a line with room meets every word after its home, so one that
-	// stays is put back no later than where it was, and is never met twice.
+	// The walk starts after a line that isn't full, so no probe wraps round its start.
+	// A word that stays is then put back at or before its old line, and isn't met twice.
 	i := 0
 	for g.lines[i].full() {
 		i++

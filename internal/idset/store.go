@@ -64,8 +64,8 @@ type store struct {
 	reserve *Reserve
 }
 
-// A tail is the unused end of the chunk last added to. It repeats what add needs
-// of that chunk and its cohort, so that add follows no pointers.
+// A tail is the unused end of the chunk that was last added to. It has copies of what
+// add needs from that chunk and its cohort, so that add follows no pointers.
 type tail struct {
 	room     []byte
 	address  address // of room
