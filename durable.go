@@ -5,6 +5,7 @@ import (
 
 	"github.com/payq/payq/internal/clock"
 	"github.com/payq/payq/internal/journal"
+	"github.com/payq/payq/internal/record"
 )
 
 // Open returns the queue kept in the directory dir, and makes the directory if it
@@ -52,8 +53,9 @@ func open(dir string, cfg Config, opts journal.Options) (*Queue, error) {
 // that orders it, and the call waits for the disk after unlocking.
 type durable struct {
 	log *journal.Log
-	// The position of the latest record but for deliveries, whose loss a restart allows for.
-	changed atomic.Uint64
+	// Position of the last record that must be synced. Deliveries are left out,
+	// because recovery tolerates losing them.
+	lastChange atomic.Uint64
 }
 
 // awaitSync returns a call's answer once every change so far is synced: the call's
@@ -69,7 +71,7 @@ func (q *Queue) awaitSync(answer error) error {
 //
 //go:noinline
 func (d *durable) awaitSync(answer error) error {
-	if err := d.log.WaitSynced(journal.Position(d.changed.Load())); err != nil {
+	if err := d.log.WaitSynced(journal.Position(d.lastChange.Load())); err != nil {
 		return err
 	}
 	return answer
@@ -88,24 +90,26 @@ func (q *Queue) awaitDeliveries(r *receive) error {
 	return q.durable.log.WaitWritten(journal.Position(r.leasePosition))
 }
 
-// A shard keeps a scratch record up to this size, and leaves a larger one to the collector.
+// A shard reuses the buffer in which it encodes records, unless that has grown past this size.
 const maxScratchBytes = 4 << 10
 
-// append adds a record built on s.record to the journal.
-func (s *shard) append(record []byte, liveBytes int64) uint64 {
-	if cap(record) <= maxScratchBytes {
-		s.record = record[:0]
+// append adds a record, which was encoded into s.record, to the journal, and returns
+// its position. liveBytes is how much the change adds to the size of a snapshot.
+func (s *shard) append(data []byte, liveBytes int64) uint64 {
+	if cap(data) <= maxScratchBytes {
+		s.record = data[:0]
 	}
-	return uint64(s.q.durable.log.Append(record, liveBytes))
+	return uint64(s.q.durable.log.Append(data, liveBytes))
 }
 
 // appendChange is append for a record that awaitSync must wait for.
-func (s *shard) appendChange(record []byte, liveBytes int64) uint64 {
-	position, changed := s.append(record, liveBytes), &s.q.durable.changed
-	for latest := changed.Load(); latest < position && !changed.CompareAndSwap(latest, position); {
-		latest = changed.Load()
+func (s *shard) appendChange(data []byte, liveBytes int64) uint64 {
+	position, last := s.append(data, liveBytes), &s.q.durable.lastChange
+	for {
+		if old := last.Load(); old >= position || last.CompareAndSwap(old, position) {
+			return position
+		}
 	}
-	return position
 }
 
 // The log methods do nothing in memory. Those on the path of every payment leave
@@ -144,13 +148,13 @@ func (s *shard) logFinish(e *entry, state State, forgetAt instant) {
 }
 
 func (s *shard) appendFinish(e *entry, state State, forgetAt instant) {
-	s.appendChange(finishRecord(s.record, e.id, state, forgetAt), finishingBytes(e))
+	s.appendChange(record.AppendFinish(s.record, e.id, uint8(state), int64(forgetAt)), finishingBytes(e))
 }
 
 // logCancelGroup writes one record for the whole group, so that no crash leaves half of it.
 func (s *shard) logCancelGroup(group string, forgetAt instant) {
 	if s.q.durable != nil {
-		s.appendChange(cancelGroupRecord(s.record, group, forgetAt), 0)
+		s.appendChange(record.AppendCancelGroup(s.record, group, int64(forgetAt)), 0)
 	}
 }
 
@@ -173,3 +177,44 @@ func (s *shard) logForgotten(ids, idBytes int) {
 		s.q.durable.log.AddLive(-finishedBytes(ids, idBytes))
 	}
 }
+
+func submitRecord(b []byte, e *entry) []byte {
+	var p Payment
+	e.payment(&p)
+	return record.AppendSubmit(b, &record.Payment{
+		ID: p.ID, Amount: p.Amount, Currency: p.Currency, Group: p.Group, Priority: int8(p.Priority),
+		Delay: p.Delay, Body: p.Body, Headers: p.Headers, SubmittedAt: int64(e.submittedAt),
+	}, e.mutableState())
+}
+
+func updateRecord(b []byte, e *entry) []byte { return record.AppendUpdate(b, e.id, e.mutableState()) }
+
+// mutableState is inlined, so its result stays on the caller's stack.
+func (e *entry) mutableState() *record.MutableState {
+	return &record.MutableState{
+		State: uint8(e.state), Delivered: e.delivered, LastAttempt: e.lastAttempt, Deliveries: e.deliveries,
+		At: int64(e.at), Reason: e.reason(), Generation: e.generation(),
+	}
+}
+
+// Roughly what a record in a snapshot takes beyond its text. The estimates below
+// only decide when to compact.
+const (
+	submitOverheadBytes   = 48
+	rememberOverheadBytes = 28
+)
+
+func unfinishedBytes(e *entry) int64 {
+	var p Payment
+	e.payment(&p)
+	size := submitOverheadBytes + len(p.ID) + len(p.Currency) + len(p.Group) + len(p.Body) + len(e.reason())
+	for key, value := range p.Headers {
+		size += len(key) + len(value)
+	}
+	return int64(size)
+}
+
+func finishedBytes(ids, idBytes int) int64 { return int64(ids*rememberOverheadBytes + idBytes) }
+
+// finishingBytes is the change in a snapshot's size when e finishes.
+func finishingBytes(e *entry) int64 { return finishedBytes(1, len(e.id)) - unfinishedBytes(e) }

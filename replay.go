@@ -1,12 +1,11 @@
 package payq
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 
 	"github.com/payq/payq/internal/idset"
-	"github.com/payq/payq/internal/spec"
+	"github.com/payq/payq/internal/record"
 )
 
 // generationGap lifts a reopened queue's generations above those of deliveries
@@ -28,55 +27,45 @@ type replay struct {
 func newReplay(q *Queue) *replay { return &replay{q: q, now: q.clock.Now()} }
 
 // Apply applies the next record, or says why it can't follow the earlier ones.
-func (r *replay) Apply(record []byte) error {
-	r.applied++
-	d := &decoder{rest: record}
-	switch kind := d.byte(); kind {
-	case recordOpen:
-		return r.open(d)
-	case recordSubmit:
-		return r.submit(d)
-	case recordUpdate:
-		return r.update(d)
-	case recordFinish:
-		return r.finish(d)
-	case recordCancelGroup:
-		return r.cancelGroup(d)
-	case recordRemember:
-		return r.remember(d)
-	default:
-		return fmt.Errorf("the record is of unknown kind %d", kind)
-	}
-}
-
-func (r *replay) open(d *decoder) error {
-	afterCrash := d.byte()
-	if d.require(afterCrash <= 1); afterCrash == 1 {
-		r.crashedAt = r.applied
-	}
-	r.generation = max(r.generation, d.generation())
-	return d.end()
-}
-
-func (r *replay) submit(d *decoder) error {
-	var (
-		p   Payment
-		sub submission
-	)
-	d.payment(&p)
-	submittedAt, st := instant(d.word()), d.standing()
-	if err := d.end(); err != nil {
+func (r *replay) Apply(version int, data []byte) error {
+	var rec record.Record
+	if err := rec.Decode(version, data); err != nil {
 		return err
 	}
+	r.applied++
+	r.generation = max(r.generation, rec.Generation)
+	switch rec.Kind {
+	case record.Open:
+		if rec.AfterCrash {
+			r.crashedAt = r.applied
+		}
+		return nil
+	case record.Submit:
+		return r.submit(&rec)
+	case record.CancelGroup:
+		return r.cancelGroup(&rec)
+	case record.Remember:
+		return r.remember(&rec)
+	default:
+		return r.updateOrFinish(&rec)
+	}
+}
+
+func (r *replay) submit(rec *record.Record) error {
+	p := Payment{
+		ID: rec.ID, Amount: rec.Amount, Currency: rec.Currency, Group: rec.Group,
+		Priority: Priority(rec.Priority), Delay: rec.Delay, Body: rec.Body, Headers: rec.Headers,
+	}
+	var sub submission
 	if err := r.q.prepare(&sub, &p); err != nil {
-		return fmt.Errorf("%w: %s", errMalformed, err.Error()) // not wrapped: the caller's argument was fine
+		return fmt.Errorf("%w: %s", record.ErrMalformed, err.Error()) // not wrapped, or it would match ErrInvalid
 	}
 	if err := r.vacate(sub.shard, sub.hash, p.ID); err != nil {
 		return err
 	}
-	e := sub.shard.insert(&sub, &p, submittedAt)
+	e := sub.shard.insert(&sub, &p, instant(rec.SubmittedAt))
 	r.liveBytes += unfinishedBytes(e)
-	return r.attach(sub.shard, e, st)
+	return r.restoreState(sub.shard, e, &rec.MutableState)
 }
 
 // vacate makes way for an id by dropping its earlier use, which the queue had
@@ -94,57 +83,38 @@ func (r *replay) vacate(s *shard, hash idset.Hash, id string) error {
 	return nil
 }
 
-func (r *replay) attach(s *shard, e *entry, st standing) error {
-	blocked := st.state == StateBlocked
+// restoreState is enterState for a recorded state.
+func (r *replay) restoreState(s *shard, e *entry, m *record.MutableState) error {
+	state := State(m.State)
+	blocked := state == StateBlocked
 	if blocked && e.member == nil || !blocked && e.member != nil && !e.member.isHead {
-		return fmt.Errorf("payment %q can't be %s at its place in its group", e.id, st.state)
+		return fmt.Errorf("payment %q can't be %s at its place in its group", e.id, state)
 	}
-	e.deliveries, e.delivered, e.lastAttempt = st.deliveries, st.flags&flagDelivered != 0, st.flags&flagFinal != 0
-	if string(st.reason) != e.reason() {
-		r.liveBytes += int64(len(st.reason) - len(e.reason()))
-		s.setReason(e, string(st.reason))
-	}
-	if st.state == StateInFlight {
-		e.setGeneration(st.generation)
-		r.generation = max(r.generation, st.generation)
+	e.deliveries, e.delivered, e.lastAttempt = m.Deliveries, m.Delivered, m.LastAttempt
+	r.liveBytes += int64(len(m.Reason) - len(e.reason()))
+	s.setReason(e, m.Reason)
+	if state == StateInFlight {
+		e.setGeneration(m.Generation)
 	} else {
 		e.setReadyPosition(r.applied)
 	}
-	s.enterState(e, st.state, st.at)
+	s.enterState(e, state, instant(m.At))
 	s.newlyReady = 0 // nobody waits yet
 	return nil
 }
 
-// unfinished finds the payment that a fully read record is about.
-func (r *replay) unfinished(d *decoder, id string) (*shard, *entry, error) {
-	if err := d.end(); err != nil {
-		return nil, nil, err
-	}
-	s := r.q.shardOf(id)
-	e, _ := s.find(id, r.now)
+func (r *replay) updateOrFinish(rec *record.Record) error {
+	s := r.q.shardOf(rec.ID)
+	e, _ := s.find(rec.ID, r.now)
 	if e == nil {
-		return nil, nil, fmt.Errorf("the record changes %q, which is no unfinished payment", id)
+		return fmt.Errorf("the record changes %q, which is no unfinished payment", rec.ID)
 	}
-	return s, e, nil
-}
-
-func (r *replay) update(d *decoder) error {
-	id, st := string(d.text()), d.standing()
-	s, e, err := r.unfinished(d, id)
-	if err != nil {
-		return err
+	if rec.Kind == record.Finish {
+		r.remove(s, e, State(rec.State), instant(rec.ForgetAt))
+		return nil
 	}
 	s.leaveState(e)
-	return r.attach(s, e, st)
-}
-
-func (r *replay) finish(d *decoder) error {
-	id, state, forgetAt := string(d.text()), d.finishedState(), instant(d.word())
-	s, e, err := r.unfinished(d, id)
-	if err == nil {
-		r.remove(s, e, state, forgetAt)
-	}
-	return err
+	return r.restoreState(s, e, &rec.MutableState)
 }
 
 func (r *replay) remove(s *shard, e *entry, state State, forgetAt instant) (newHead *member) {
@@ -152,39 +122,32 @@ func (r *replay) remove(s *shard, e *entry, state State, forgetAt instant) (newH
 	return s.remove(e, state, forgetAt)
 }
 
-func (r *replay) cancelGroup(d *decoder) error {
-	group, forgetAt := string(d.text()), instant(d.word())
-	if err := d.end(); err != nil {
-		return err
-	}
-	m := r.q.stripeOf(group).heads[group]
+func (r *replay) cancelGroup(rec *record.Record) error {
+	m := r.q.stripeOf(rec.Group).heads[rec.Group]
 	if m == nil {
-		return fmt.Errorf("the record cancels group %q, which has no payments", group)
+		return fmt.Errorf("the record cancels group %q, which has no payments", rec.Group)
 	}
 	for m != nil {
-		m = r.remove(m.shard, m.shard.slab.at(m.slot), StateCanceled, forgetAt)
+		m = r.remove(m.shard, m.shard.slab.at(m.slot), StateCanceled, instant(rec.ForgetAt))
 	}
 	return nil
 }
 
-func (r *replay) remember(d *decoder) error {
-	id := string(d.text())
-	f := idset.Finished{State: uint8(d.finishedState()), ForgetAt: int64(d.word()), Fingerprint: d.word()}
-	d.require(len(id) > 0 && len(id) <= spec.MaxNameBytes)
-	s, hash := r.q.shardOf(id), r.q.hasher.Hash(id)
-	if err := cmp.Or(d.end(), r.vacate(s, hash, id)); err != nil {
+func (r *replay) remember(rec *record.Record) error {
+	s, hash := r.q.shardOf(rec.ID), r.q.hasher.Hash(rec.ID)
+	if err := r.vacate(s, hash, rec.ID); err != nil {
 		return err
 	}
-	s.ids.AddFinished(hash, id, f)
-	s.scheduleForgetting(instant(f.ForgetAt))
-	r.liveBytes += finishedBytes(1, len(id))
+	s.ids.AddFinished(hash, rec.ID, idset.Finished{State: rec.State, ForgetAt: rec.ForgetAt, Fingerprint: rec.Fingerprint})
+	s.scheduleForgetting(instant(rec.ForgetAt))
+	r.liveBytes += finishedBytes(1, len(rec.ID))
 	return nil
 }
 
-// markExposed marks the payments that were ready at a crash as possibly
+// markPossiblyDelivered marks the payments that were ready at a crash as possibly
 // delivered: their deliveries may not have reached the disk. A payment stops
 // being ready only by a delivery or a cancel, so once at the end is enough.
-func (r *replay) markExposed() {
+func (r *replay) markPossiblyDelivered() {
 	for _, s := range r.q.shards {
 		s.ready.each(&s.slab, func(e *entry) {
 			e.delivered = e.delivered || e.readyPosition() <= r.crashedAt
@@ -193,17 +156,17 @@ func (r *replay) markExposed() {
 	}
 }
 
-// resume takes up the work of a queue that has just got its journal. All that it
-// changes is recorded, so that the next replay needn't decide it again.
+// resume makes a replayed queue ready for calls, once it has its journal. Every change
+// that it makes is recorded, so that the next replay doesn't have to decide it again.
 func (r *replay) resume(clean bool) {
 	q := r.q
 	if !clean {
 		r.crashedAt = r.applied
 	}
-	r.markExposed()
+	r.markPossiblyDelivered()
 	first := q.shards[0]
 	generation := max(first.generation, r.generation+generationGap)
-	first.appendChange(openRecord(nil, !clean, generation), 0)
+	first.appendChange(record.AppendOpen(nil, !clean, generation), 0)
 	q.durable.log.AddLive(r.liveBytes) // first, since no compaction starts before it
 
 	unfinished := 0
@@ -235,7 +198,8 @@ func (s *shard) endLeases() {
 	s.unlock()
 }
 
-// blockedHeads returns the heads that a crash cut off from their promotion.
+// blockedHeads returns the groups' heads that are still blocked, because a crash came
+// between the record that finished their predecessor and the one that unblocks them.
 func (q *Queue) blockedHeads() (heads []*member) {
 	for _, g := range q.stripes {
 		for _, head := range g.heads {

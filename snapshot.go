@@ -1,25 +1,27 @@
 package payq
 
+import "github.com/payq/payq/internal/record"
+
 // Snapshot emits the fewest records that rebuild the replayed queue, which has one
 // shard. Each collection comes in its order. Blocked payments come last, and so
 // behind the heads of their groups.
 func (r *replay) Snapshot(emit func(record []byte) error) error {
-	r.markExposed()
+	r.markPossiblyDelivered()
 	s := r.q.shards[0]
-	record := openRecord(nil, false, r.generation)
-	err := emit(record)
+	data := record.AppendOpen(nil, false, r.generation)
+	err := emit(data)
 	for id, finished := range s.ids.AllFinished(int64(r.now)) {
 		if err != nil {
 			break
 		}
-		record = rememberRecord(record[:0], id, finished)
-		err = emit(record)
+		data = record.AppendRemember(data[:0], id, finished.State, finished.ForgetAt, finished.Fingerprint)
+		err = emit(data)
 	}
 
 	write := func(e *entry) {
 		if err == nil {
-			record = submitRecord(record[:0], e)
-			err = emit(record)
+			data = submitRecord(data[:0], e)
+			err = emit(data)
 		}
 	}
 	s.ready.each(&s.slab, write)

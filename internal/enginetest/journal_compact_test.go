@@ -19,7 +19,7 @@ func compact(dir string, fs journal.FS) error {
 		FS:         frozen,
 		SlackBytes: 1,
 		NewFold:    engine.NewFold,
-	}, func([]byte) error { return nil })
+	}, func(int, []byte) error { return nil })
 	if err != nil {
 		return err
 	}

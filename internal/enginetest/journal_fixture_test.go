@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/journal"
 )
 
 // Users have journals like this one on disk, so it is never made again or changed.
@@ -122,5 +123,17 @@ func TestFirstFormatFixtureKeepsItsGenerationUnderAnEarlierClock(t *testing.T) {
 	atClock(t, 0, func(t *testing.T) {
 		q := openRealJournal(t, copyOfFixture(t), payq.Config{})
 		assert.Greater(t, q.take("leased/1").Receipt.Generation(), uint64(fixtureGeneration))
+	})
+}
+
+func TestFirstFormatFixtureOpensUnderALaterVersion(t *testing.T) {
+	atClock(t, 10*time.Minute, func(t *testing.T) {
+		dir := copyOfFixture(t)
+		for range 2 { // the second time, the files are of two versions
+			q, err := engine.Open(dir, payq.Config{}, journal.Options{Version: journal.FormatVersion + 1})
+			require.NoError(t, err)
+			assert.Len(t, adoptJournal(t, q, nil).unfinished(), len(fixtureUnfinished(time.Now())))
+			require.NoError(t, q.Close())
+		}
 	})
 }

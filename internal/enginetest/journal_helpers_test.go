@@ -239,7 +239,7 @@ func beginCall(call func() error) <-chan error {
 
 // journalRecords returns the records of a journal, and leaves its files alone.
 func journalRecords(t testing.TB, files map[string][]byte) (records [][]byte) {
-	log, _, err := journal.Open(journalDir, journal.Options{FS: memfs.FromFiles(files)}, func(record []byte) error {
+	log, _, err := journal.Open(journalDir, journal.Options{FS: memfs.FromFiles(files)}, func(_ int, record []byte) error {
 		records = append(records, append([]byte(nil), record...))
 		return nil
 	})

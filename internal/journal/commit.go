@@ -5,26 +5,26 @@ import (
 	"sync"
 )
 
-// drainBytes is the buffer size at which records are written unasked.
-const drainBytes = 1 << 20
+// backgroundWriteBytes is the buffer size at which records are written even if no caller waits for them.
+const backgroundWriteBytes = 1 << 20
 
-// A role is the right to do one kind of I/O. Its fields are guarded by Log.mu.
-// Unlike with a mutex, a waiter can leave once the holder has done its work for
-// it, and counts as durably blocked in a synctest bubble.
+// A role is the exclusive right to write, or to fsync. Log.mu guards its fields.
+// It isn't a mutex, for two reasons: a waiter can leave without taking it once the
+// holder has done the waiter's work too, and synctest sees the waiter as blocked.
 type role struct {
 	changed sync.Cond
 	held    bool
-	claims  int // callers of seize, who go first so that traffic can't starve them
+	queued  int // callers of acquire, who go first so that steady traffic can't starve them
 }
 
-func (r *role) free() bool { return !r.held && r.claims == 0 }
+func (r *role) free() bool { return !r.held && r.queued == 0 }
 
-func (r *role) seize() {
-	r.claims++
+func (r *role) acquire() {
+	r.queued++
 	for r.held {
 		r.changed.Wait()
 	}
-	r.claims--
+	r.queued--
 	r.held = true
 }
 
@@ -57,11 +57,11 @@ func (l *Log) WaitSynced(p Position) error {
 		case l.failure != nil:
 			return l.failure
 		case l.failing || !l.syncer.free():
-			l.shared = true
+			l.contended = true
 			l.syncer.changed.Wait()
 		default:
 			l.syncer.held = true
-			full := l.syncGroup()
+			full := l.syncAppended()
 			l.syncer.release()
 			if full {
 				l.rotateIfFull()
@@ -107,23 +107,24 @@ func (l *Log) writeBuffer() {
 	l.written.Store(uint64(through))
 }
 
-// syncGroup writes and syncs all that has been appended, and reports whether
+// syncAppended writes and syncs all that has been appended, and reports whether
 // the segment is now full. It needs the syncer role and mu, and releases mu meanwhile.
-func (l *Log) syncGroup() (full bool) {
-	if l.shared {
+func (l *Log) syncAppended() (full bool) {
+	if l.contended {
 		// The callers that the last sync woke are about to append again. Let
 		// them run first, or this sync would carry little but its leader.
-		l.shared = false
+		l.contended = false
 		l.mu.Unlock()
 		runtime.Gosched()
 		l.mu.Lock()
 	}
-	if l.writeThrough(l.appended) != nil || l.failing {
+	err := l.writeThrough(l.appended)
+	if err != nil || l.failing {
 		return false
 	}
 	through, end := l.written.Load(), l.writtenEnd
 	l.mu.Unlock()
-	err := l.active.sync(end)
+	err = l.active.sync(end)
 	l.mu.Lock()
 	if err != nil {
 		l.fail(err)
@@ -133,16 +134,16 @@ func (l *Log) syncGroup() (full bool) {
 	return end >= l.opts.SegmentBytes
 }
 
-// drain keeps the buffer small when nobody waits for what is appended.
-func (l *Log) drain() {
+// writeInBackground keeps the buffer small when nobody waits for what is appended.
+func (l *Log) writeInBackground() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for l.buffer.size >= drainBytes {
+	for l.buffer.size >= backgroundWriteBytes {
 		if l.writeThrough(l.appended) != nil {
 			break
 		}
 	}
-	l.draining = false
+	l.writingInBackground = false
 }
 
 // exclusively runs step with both roles and mu held, and returns the log's
@@ -159,8 +160,8 @@ func (l *Log) exclusively(step func()) error {
 
 // withBothRoles needs mu, and releases it meanwhile.
 func (l *Log) withBothRoles(step func()) {
-	l.syncer.seize()
-	l.writer.seize()
+	l.syncer.acquire()
+	l.writer.acquire()
 	if !l.failing {
 		step()
 	}
@@ -168,9 +169,9 @@ func (l *Log) withBothRoles(step func()) {
 	l.syncer.release()
 }
 
-// attempt runs io without mu, unless the log has failed, and reports success.
+// runOrFail runs io without mu, unless the log has failed, and reports success.
 // An error becomes the log's failure. It needs mu.
-func (l *Log) attempt(io func() error) bool {
+func (l *Log) runOrFail(io func() error) bool {
 	if l.failing {
 		return false
 	}
@@ -196,7 +197,7 @@ func (l *Log) rotateIfFull() {
 // notes its final length. Like rotate and seal, it needs both roles and mu.
 func (l *Log) finishSegment() bool {
 	l.writeBuffer()
-	if !l.attempt(l.active.finish) {
+	if !l.runOrFail(l.active.finish) {
 		return false
 	}
 	l.synced.Store(l.written.Load())
@@ -205,7 +206,10 @@ func (l *Log) finishSegment() bool {
 }
 
 func (l *Log) rotate() {
-	if l.finishSegment() && l.attempt(l.startSegment) {
+	if !l.finishSegment() {
+		return
+	}
+	if started := l.runOrFail(l.startSegment); started {
 		l.writtenEnd = l.active.end
 		l.space.disk += headerBytes
 	}
@@ -214,7 +218,7 @@ func (l *Log) rotate() {
 func (l *Log) seal() {
 	if l.finishSegment() {
 		l.manifest.sealed = true
-		l.attempt(func() error { return l.dir.saveManifest(&l.manifest) })
+		l.runOrFail(func() error { return l.dir.saveManifest(&l.manifest) })
 	}
 }
 

@@ -74,30 +74,30 @@ func (l *Log) compactIfDue() {
 // waits only for the rotation at its start and the manifest at its end.
 func (l *Log) compact() error {
 	var (
-		id       journalID
+		m        manifest
 		old      []fileRef
 		estimate int64
 	)
 	if err := l.exclusively(func() {
 		estimate = max(l.space.live, 0)
 		l.rotate()
-		id, old = l.manifest.id, slices.Clone(l.manifest.files[:len(l.manifest.files)-1])
+		m, old = l.manifest, slices.Clone(l.manifest.files[:len(l.manifest.files)-1])
 	}); err != nil {
 		return err
 	}
 
 	fold := l.opts.NewFold()
-	if err := l.dir.replayFinished(id, old, func(record []byte) error {
+	if err := l.dir.replayFinished(&m, old, func(version int, record []byte) error {
 		if l.abandon.Load() {
 			return errAbandoned
 		}
-		return fold.Apply(record)
+		return fold.Apply(version, record)
 	}); err != nil {
 		return err
 	}
 	snapshot := fileRef{kind: kindSnapshot, number: old[len(old)-1].number}
 	var err error
-	if snapshot.length, err = l.writeSnapshot(id, snapshot, fold); err != nil {
+	if snapshot.length, err = l.writeSnapshot(m.id, snapshot, fold); err != nil {
 		// The space may be needed. If this fails too, the next Open removes it.
 		_ = l.dir.remove([]fileRef{snapshot})
 		return err
@@ -105,7 +105,7 @@ func (l *Log) compact() error {
 
 	if err := l.exclusively(func() {
 		l.manifest.files = slices.Replace(l.manifest.files, 0, len(old), snapshot)
-		l.attempt(func() error { return l.dir.saveManifest(&l.manifest) })
+		l.runOrFail(func() error { return l.dir.saveManifest(&l.manifest) })
 		l.space.disk += snapshot.length - totalLength(old)
 		// The new segment's header counts too: no compaction gets rid of it.
 		l.space.excess, l.space.estimate = max(snapshot.length+headerBytes-estimate, 0), estimate
@@ -164,7 +164,7 @@ func (w *snapshotWriter) flush() error {
 	if w.err != nil || len(w.frames) == 0 {
 		return w.err
 	}
-	signFrames(w.frames, w.salt, w.end)
+	checksumFrames(w.frames, w.salt, w.end)
 	_, w.err = w.file.WriteAt(w.frames, w.end)
 	w.end += int64(len(w.frames))
 	w.frames = w.frames[:0]

@@ -25,7 +25,7 @@ func folded(t testing.TB, records []string) table {
 	t.Helper()
 	state := table{}
 	for _, record := range records {
-		require.NoError(t, state.Apply([]byte(record)))
+		require.NoError(t, state.Apply(1, []byte(record)))
 	}
 	return state
 }

@@ -23,7 +23,7 @@ import (
 // repeat fails the replay. Its snapshot is the last number, marked with a sign.
 type sequence struct{ last int64 }
 
-func (s *sequence) Apply(record []byte) error {
+func (s *sequence) Apply(_ int, record []byte) error {
 	n, err := strconv.ParseInt(string(record), 10, 64)
 	if snapshot := record[0] == '+' && s.last == 0; err != nil || (!snapshot && n != s.last+1) {
 		return fmt.Errorf("%q follows %d", record, s.last)

@@ -180,6 +180,22 @@ func TestANewerFormatIsUnsupported(t *testing.T) {
 	assert.ErrorContains(t, err, "format 2")
 }
 
+func TestEachFileIsReadByItsOwnVersion(t *testing.T) {
+	fs := memfs.New()
+	for version := 1; version <= 3; version++ {
+		var seen []string
+		log, _, err := journal.Open(dir, journal.Options{FS: fs, Version: version}, func(version int, record []byte) error {
+			seen = append(seen, fmt.Sprint(version, " ", string(record)))
+			return nil
+		})
+		require.NoError(t, err)
+		assert.ElementsMatch(t, []string{"1 v=1", "2 v=2"}[:version-1], seen)
+		commit(t, log, fmt.Sprint("v=", version))
+		require.NoError(t, log.Close())
+	}
+	_ = refused(t, fs.Files(), errors.ErrUnsupported)
+}
+
 func TestOnlyAnEmptyDirectoryBecomesAJournal(t *testing.T) {
 	err := refused(t, map[string][]byte{"000001.log": []byte("another program's")}, spec.ErrInvalid)
 	assert.ErrorContains(t, err, dir)
@@ -218,7 +234,7 @@ func FuzzOpen(f *testing.F) {
 			fs := memfs.FromFiles(damaged)
 			var records []string
 			before := allocatedBytes()
-			log, _, err := journal.Open(dir, journal.Options{FS: fs}, func(record []byte) error {
+			log, _, err := journal.Open(dir, journal.Options{FS: fs}, func(_ int, record []byte) error {
 				records = append(records, string(record))
 				return nil
 			})

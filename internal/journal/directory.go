@@ -17,12 +17,13 @@ const lockName = "payq.lock"
 
 // directory is a locked journal directory.
 type directory struct {
-	fs   FS
-	path string
-	lock io.Closer
+	fs      FS
+	path    string
+	lock    io.Closer
+	version int // of the files that it writes
 }
 
-func lockDirectory(fsys FS, path string) (*directory, error) {
+func lockDirectory(fsys FS, path string, version int) (*directory, error) {
 	if err := fsys.MakeDir(path); err != nil {
 		return nil, storageError(err)
 	}
@@ -33,7 +34,7 @@ func lockDirectory(fsys FS, path string) (*directory, error) {
 	if err != nil {
 		return nil, storageError(err)
 	}
-	return &directory{fs: fsys, path: path, lock: lock}, nil
+	return &directory{fs: fsys, path: path, lock: lock, version: version}, nil
 }
 
 func (d *directory) join(name string) string { return filepath.Join(d.path, name) }
@@ -44,7 +45,7 @@ func (d *directory) create(id journalID, ref fileRef) (File, salt, error) {
 	if err != nil {
 		return nil, 0, err
 	}
-	header, s := newHeader(id, ref)
+	header, s := newHeader(d.version, id, ref)
 	if _, err := file.WriteAt(header, 0); err != nil {
 		_ = file.Close()
 		return nil, 0, err
@@ -72,14 +73,14 @@ func (d *directory) open(ref fileRef, writable bool) (File, error) {
 	return file, nil
 }
 
-// replayFinished applies the records of files that take no more.
-func (d *directory) replayFinished(id journalID, refs []fileRef, apply func(record []byte) error) error {
+// replayFinished applies the records of files that are no longer written to.
+func (d *directory) replayFinished(m *manifest, refs []fileRef, apply ApplyFunc) error {
 	for _, ref := range refs {
 		file, err := d.open(ref, false)
 		if err != nil {
 			return err
 		}
-		r, err := newReader(file, d.join(ref.name()), id, ref, false, true)
+		r, err := newReader(file, d.join(ref.name()), m, ref, false, true)
 		if err == nil {
 			err = r.replay(apply)
 		}
@@ -100,6 +101,7 @@ func (d *directory) remove(refs []fileRef) error {
 	return nil
 }
 
+// saveManifest replaces the manifest atomically and durably.
 func (d *directory) saveManifest(m *manifest) error {
 	file, err := d.fs.Create(d.join(manifestTempName))
 	if err != nil {
@@ -132,10 +134,10 @@ func (d *directory) loadManifest() (manifest, error) {
 	if err := readFull(file, data, 0); err != nil {
 		return manifest{}, storageError(err)
 	}
-	return decodeManifest(path, data)
+	return decodeManifest(path, data, d.version)
 }
 
-// checkUnused refuses a directory without a manifest, unless it is as good as empty.
+// checkUnused refuses a directory without a manifest, unless it holds nothing but clutter.
 func (d *directory) checkUnused(names []string) error {
 	for _, name := range names {
 		if _, ours := parseName(name); ours {
@@ -178,7 +180,7 @@ func (d *directory) leftovers(m *manifest, names []string) ([]fileRef, error) {
 	return refs, nil
 }
 
-// checkNoRecords vets a file that is newer than the manifest. No record is
+// checkNoRecords checks a file that is newer than the manifest. No record is
 // written to a segment before the manifest names it, so records here mean that
 // the manifest is an old copy, and deleting the file would lose them.
 func (d *directory) checkNoRecords(ref fileRef) error {

@@ -8,10 +8,12 @@ import (
 	"hash/crc32"
 )
 
-// The layout of segments and snapshots: an identity, two marks, then frames.
-const (
-	formatVersion = 1
+// FormatVersion is the version of the files that this program writes. It also reads
+// every earlier one. The version covers the records, which package record defines.
+const FormatVersion = 1
 
+// A segment or snapshot holds its identity, two sync marks, and then frames.
+const (
 	identityBytes    = 40 // magic 8, version 4, journal id 16, file number 8, checksum 4
 	markBytes        = 12 // offset 8, checksum 4
 	headerBytes      = identityBytes + 2*markBytes
@@ -31,8 +33,8 @@ var (
 // journalID is random, and tells one journal's files from another's.
 type journalID [16]byte
 
-// A salt ties a checksum to one file, and with the offset to one place in it.
-// So bytes that were valid anywhere else, a record's body included, are not valid here.
+// A salt makes a checksum depend on its file and its offset. So a stale disk block, or
+// a payment's body that looks like a frame, is never mistaken for a record.
 type salt uint32
 
 func (s salt) checksum(offset int64, data []byte) uint32 {
@@ -44,10 +46,10 @@ func appendChecksum(data []byte) []byte {
 }
 
 // newHeader returns the header of a file without records.
-func newHeader(id journalID, ref fileRef) ([]byte, salt) {
+func newHeader(version int, id journalID, ref fileRef) ([]byte, salt) {
 	header := make([]byte, 0, headerBytes)
 	header = append(header, ref.kind.magic()...)
-	header = le.AppendUint32(header, formatVersion)
+	header = le.AppendUint32(header, uint32(version))
 	header = append(header, id[:]...)
 	header = le.AppendUint64(header, ref.number)
 	header = appendChecksum(header)
@@ -67,16 +69,19 @@ func appendMark(dst []byte, s salt, slot int, mark int64) []byte {
 
 // header is what the start of a file says.
 type header struct {
-	salt  salt
-	marks [2]int64 // 0 where the slot is torn
+	version int
+	salt    salt
+	marks   [2]int64 // 0 where the slot is torn
 }
 
-func parseHeader(data []byte, id journalID, ref fileRef) (header, error) {
-	want, s := newHeader(id, ref)
-	if !bytes.Equal(data[:identityBytes], want[:identityBytes]) {
+// parseHeader accepts any version up to the manifest's, since no file is newer than that.
+func parseHeader(data []byte, m *manifest, ref fileRef) (header, error) {
+	version := int(le.Uint32(data[len(ref.kind.magic()):]))
+	want, s := newHeader(version, m.id, ref)
+	if version < 1 || version > m.version || !bytes.Equal(data[:identityBytes], want[:identityBytes]) {
 		return header{}, errors.New("the header is damaged, or is that of another file or journal")
 	}
-	h := header{salt: s}
+	h := header{version: version, salt: s}
 	for slot := range h.marks {
 		field := data[markOffset(slot):]
 		mark := int64(le.Uint64(field))
@@ -87,14 +92,14 @@ func parseHeader(data []byte, id journalID, ref fileRef) (header, error) {
 	return h, nil
 }
 
-// appendFrame leaves the checksum to signFrames, since the place isn't known yet.
+// appendFrame leaves the checksum to checksumFrames, since the place isn't known yet.
 func appendFrame(dst, record []byte) []byte {
 	dst = le.AppendUint64(dst, uint64(len(record))<<32)
 	return append(dst, record...)
 }
 
-// signFrames fills in the checksums of frames that will be written at offset.
-func signFrames(frames []byte, s salt, offset int64) {
+// checksumFrames fills in the checksums of frames that will be written at offset.
+func checksumFrames(frames []byte, s salt, offset int64) {
 	for len(frames) > 0 {
 		size := frameHeaderBytes + int(le.Uint32(frames[checksumBytes:]))
 		le.PutUint32(frames, s.checksum(offset, frames[checksumBytes:size]))
@@ -122,7 +127,7 @@ func (k fileKind) magic() string {
 type fileRef struct {
 	kind   fileKind
 	number uint64
-	length int64 // the least that is synced; all of it, once the file is finished
+	length int64 // of the whole file; for a segment still being written, a length that is known to be synced
 }
 
 func (r fileRef) name() string {

@@ -34,7 +34,7 @@ type table map[string]string
 
 func newTable() journal.Fold { return table{} }
 
-func (t table) Apply(record []byte) error {
+func (t table) Apply(_ int, record []byte) error {
 	key, value, ok := strings.Cut(string(record), "=")
 	switch {
 	case !ok:
@@ -56,13 +56,13 @@ func (t table) Snapshot(emit func([]byte) error) error {
 	return nil
 }
 
-func discard([]byte) error { return nil }
+func discard(int, []byte) error { return nil }
 
 // open returns the log, the records that it replayed, and whether it was clean.
 func open(t testing.TB, opts journal.Options) (*journal.Log, []string, bool) {
 	t.Helper()
 	var records []string
-	log, clean, err := journal.Open(dir, opts, func(record []byte) error {
+	log, clean, err := journal.Open(dir, opts, func(_ int, record []byte) error {
 		records = append(records, string(record))
 		return nil
 	})

@@ -37,11 +37,15 @@ const (
 // before all of them. Positions start again at each Open.
 type Position uint64
 
+// An ApplyFunc takes the next record of a replay, with the format version of its file.
+// The record is valid only during the call. An error is reported as ErrCorrupt, with
+// the record's file and offset.
+type ApplyFunc func(version int, record []byte) error
+
 // Fold is the state that a sequence of records builds.
 type Fold interface {
-	// Apply takes the next record, which is valid only during the call. An
-	// error is reported as ErrCorrupt, with the record's file and offset.
-	Apply(record []byte) error
+	// Apply is an ApplyFunc.
+	Apply(version int, record []byte) error
 	// Snapshot emits records which, applied to a new Fold, rebuild this one.
 	// It stops at emit's first error. Emit doesn't keep the record.
 	Snapshot(emit func(record []byte) error) error
@@ -51,6 +55,8 @@ type Fold interface {
 type Options struct {
 	// FS is the filesystem; nil means the operating system's.
 	FS FS
+	// Version is the format to write, and the newest to read; 0 means FormatVersion.
+	Version int
 	// SegmentBytes is the size past which a sync starts a new segment; 0 means 8 MiB.
 	SegmentBytes int64
 	// SlackBytes is how far disk use may exceed twice the live bytes before a
@@ -65,9 +71,9 @@ type Options struct {
 
 // Log is an open journal. Its methods are safe for concurrent use.
 //
-// There is no writer goroutine: a caller that needs a write or a sync takes
-// that role and does it for everyone. Roles are taken in the order syncer,
-// writer. The mutex is innermost and is never held during I/O.
+// There is no writer goroutine. A caller that needs a write or an fsync takes the
+// writer or syncer role, and does the I/O for every other caller too. The syncer role
+// is taken before the writer role. The mutex is never held during I/O.
 type Log struct {
 	dir  *directory
 	opts Options
@@ -80,18 +86,18 @@ type Log struct {
 	manifest manifest
 	active   *segment
 
-	mu         sync.Mutex
-	writer     role
-	syncer     role
-	buffer     buffer
-	appended   Position
-	writtenEnd int64 // the offset in the active segment that matches written
-	shared     bool  // a caller has waited for another's sync since the last one began
-	draining   bool  // a goroutine is writing out a large buffer
-	space      space
-	closed     bool
-	failing    bool  // no more I/O starts
-	failure    error // set once OnFailure has returned
+	mu                  sync.Mutex
+	writer              role
+	syncer              role
+	buffer              buffer
+	appended            Position
+	writtenEnd          int64 // the offset in the active segment that matches written
+	contended           bool  // since the last fsync began, a caller has had to wait for it
+	writingInBackground bool  // a goroutine is writing out a large buffer
+	space               space
+	closed              bool
+	failing             bool  // I/O has failed, and no more may start
+	failure             error // set once OnFailure has returned
 
 	background sync.WaitGroup // started only under mu, before closed is set
 	closeOnce  sync.Once
@@ -114,16 +120,16 @@ func (l *Log) Append(record []byte, liveDelta int64) Position {
 		// Later records may depend on this one, so the log can't go on. The
 		// caller may hold a lock that OnFailure needs.
 		l.stop()
-		l.background.Go(func() { l.announce(err) })
+		l.background.Go(func() { l.reportFailure(err) })
 		return l.appended + 1
 	}
 	l.buffer.add(record)
 	l.appended++
 	l.space.disk += int64(frameHeaderBytes + len(record))
 	l.space.live += liveDelta
-	if l.buffer.size >= drainBytes && !l.draining {
-		l.draining = true
-		l.background.Go(l.drain)
+	if l.buffer.size >= backgroundWriteBytes && !l.writingInBackground {
+		l.writingInBackground = true
+		l.background.Go(l.writeInBackground)
 	}
 	l.compactIfDue()
 	return l.appended
@@ -175,12 +181,12 @@ func (l *Log) fail(cause error) {
 	}
 	l.stop()
 	l.mu.Unlock()
-	l.announce(cause)
+	l.reportFailure(cause)
 	l.mu.Lock()
 }
 
-// announce tells the owner of the failure, and then the waiters.
-func (l *Log) announce(cause error) {
+// reportFailure tells the owner of the failure, and then the waiters.
+func (l *Log) reportFailure(cause error) {
 	err := storageError(cause)
 	if l.opts.OnFailure != nil {
 		l.opts.OnFailure(err)

@@ -23,9 +23,10 @@ const (
 // manifest lists the journal's files, so that a missing one is noticed even if
 // it is the newest or the only one. It is replaced whole, by a rename.
 type manifest struct {
-	id     journalID
-	sealed bool      // the last stop was a Close
-	files  []fileRef // at most one snapshot, then consecutive segments; empty only while the journal is being made
+	version int
+	id      journalID
+	sealed  bool      // the last stop was a Close
+	files   []fileRef // at most one snapshot, then consecutive segments; empty only while the journal is being made
 }
 
 func (m *manifest) newest() *fileRef { return &m.files[len(m.files)-1] }
@@ -38,7 +39,7 @@ func (m *manifest) nextNumber() uint64 {
 }
 
 func (m *manifest) encode() []byte {
-	data := le.AppendUint32([]byte(manifestMagic), formatVersion)
+	data := le.AppendUint32([]byte(manifestMagic), uint32(m.version))
 	data = append(data, m.id[:]...)
 	var sealed byte
 	if m.sealed {
@@ -53,7 +54,7 @@ func (m *manifest) encode() []byte {
 	return appendChecksum(data)
 }
 
-func decodeManifest(path string, data []byte) (manifest, error) {
+func decodeManifest(path string, data []byte, newestVersion int) (manifest, error) {
 	end := len(data) - checksumBytes
 	switch {
 	case end < envelopeBytes:
@@ -64,14 +65,15 @@ func decodeManifest(path string, data []byte) (manifest, error) {
 		return manifest{}, corruptError(path, 0, errChecksum)
 	}
 	version := le.Uint32(data[len(manifestMagic):])
-	if version > formatVersion {
-		return manifest{}, fmt.Errorf("payq: %s is in journal format %d, and this version of payq reads format %d: %w",
-			path, version, formatVersion, errors.ErrUnsupported)
+	if version > uint32(newestVersion) {
+		return manifest{}, fmt.Errorf("payq: %s is in journal format %d, and this version of payq reads up to format %d: %w",
+			path, version, newestVersion, errors.ErrUnsupported)
 	}
 	m, ok := decodeManifestBody(data[envelopeBytes:end])
 	if !ok || version == 0 {
 		return manifest{}, corruptError(path, int64(envelopeBytes), errors.New("the list of files is malformed"))
 	}
+	m.version = int(version)
 	return m, nil
 }
 

@@ -10,12 +10,12 @@ import (
 )
 
 // Open locks dir, making it if need be, and passes every surviving record to
-// apply, in order. The record is valid only during the call. Clean reports that
-// the journal is new, or that its last stop was a Close.
+// apply, in order. The result clean reports that the journal is new,
+// or that its last stop was a Close.
 //
 // What Open recovered is synced before it returns. It changes no file unless
 // the whole journal has been read and applied without an error.
-func Open(dir string, opts Options, apply func(record []byte) error) (log *Log, clean bool, err error) {
+func Open(dir string, opts Options, apply ApplyFunc) (log *Log, clean bool, err error) {
 	if dir == "" {
 		return nil, false, spec.Invalid("the journal's directory is the empty string")
 	}
@@ -31,7 +31,7 @@ func Open(dir string, opts Options, apply func(record []byte) error) (log *Log, 
 
 	l := &Log{opts: opts}
 	l.writer.changed.L, l.syncer.changed.L = &l.mu, &l.mu
-	if l.dir, err = lockDirectory(opts.FS, dir); err != nil {
+	if l.dir, err = lockDirectory(opts.FS, dir, cmp.Or(opts.Version, FormatVersion)); err != nil {
 		return nil, false, err
 	}
 	if clean, err = l.load(apply); err != nil {
@@ -46,7 +46,7 @@ func Open(dir string, opts Options, apply func(record []byte) error) (log *Log, 
 	return l, clean, nil
 }
 
-func (l *Log) load(apply func(record []byte) error) (clean bool, err error) {
+func (l *Log) load(apply ApplyFunc) (clean bool, err error) {
 	names, err := l.dir.fs.List(l.dir.path)
 	if err != nil {
 		return false, storageError(err)
@@ -78,15 +78,16 @@ func (l *Log) initialize() error {
 	// Whoever made the directory may not have synced its name. The parent may
 	// well be unreadable or a read-only mount, so an error here is no fault.
 	_ = l.dir.fs.SyncDir(filepath.Dir(l.dir.path))
+	l.manifest.version = l.dir.version
 	if err := l.dir.saveManifest(&l.manifest); err != nil {
 		return err
 	}
 	return l.startSegment()
 }
 
-func (l *Log) restore(leftovers []fileRef, apply func(record []byte) error) (clean bool, err error) {
+func (l *Log) restore(leftovers []fileRef, apply ApplyFunc) (clean bool, err error) {
 	m := &l.manifest
-	if err := l.dir.replayFinished(m.id, m.files[:len(m.files)-1], apply); err != nil {
+	if err := l.dir.replayFinished(m, m.files[:len(m.files)-1], apply); err != nil {
 		return false, err
 	}
 	newest := m.newest()
@@ -99,7 +100,7 @@ func (l *Log) restore(leftovers []fileRef, apply func(record []byte) error) (cle
 			_ = file.Close()
 		}
 	}()
-	r, err := newReader(file, l.dir.join(newest.name()), m.id, *newest, true, m.sealed)
+	r, err := newReader(file, l.dir.join(newest.name()), m, *newest, true, m.sealed)
 	if err != nil {
 		return false, err
 	}
@@ -116,7 +117,7 @@ func (l *Log) restore(leftovers []fileRef, apply func(record []byte) error) (cle
 // resume is the part of recovery that writes. The manifest goes first: in a
 // directory that can't be written, that fails before anything has changed.
 func (l *Log) resume(r *reader, leftovers []fileRef) error {
-	l.manifest.sealed = false
+	l.manifest.sealed, l.manifest.version = false, l.dir.version
 	if err := l.dir.saveManifest(&l.manifest); err != nil {
 		return err
 	}
@@ -129,6 +130,9 @@ func (l *Log) resume(r *reader, leftovers []fileRef) error {
 	}
 	l.active = active
 	l.manifest.newest().length = active.end
+	if r.version < l.dir.version {
+		return l.startSegment() // a file holds records of one version only
+	}
 	return nil
 }
 

@@ -12,10 +12,10 @@ const readBytes = 256 << 10
 // reader replays one file.
 type reader struct {
 	header
-	file  File
-	path  string
-	floor int64 // a bad frame before this offset is damage; from it on, a torn tail
-	limit int64 // where reading stops
+	file      File
+	path      string
+	syncedEnd int64 // a bad frame before this offset is damage; from it on, a torn tail
+	limit     int64 // where reading stops
 
 	offset int64  // of the next frame
 	window []byte // the bytes from offset on that are already read
@@ -25,7 +25,7 @@ type reader struct {
 // newReader checks a file's header against its entry in the manifest. Only the
 // newest segment may run past the length given there, and only a segment that
 // was being written when the process stopped may have a torn mark.
-func newReader(file File, path string, id journalID, ref fileRef, newest, finished bool) (*reader, error) {
+func newReader(file File, path string, m *manifest, ref fileRef, newest, finished bool) (*reader, error) {
 	size, err := file.Size()
 	if err != nil {
 		return nil, storageError(err)
@@ -37,7 +37,7 @@ func newReader(file File, path string, id journalID, ref fileRef, newest, finish
 	if err := readFull(file, data, 0); err != nil {
 		return nil, storageError(err)
 	}
-	h, err := parseHeader(data, id, ref)
+	h, err := parseHeader(data, m, ref)
 	if err != nil {
 		return nil, corruptError(path, 0, err)
 	}
@@ -46,7 +46,7 @@ func newReader(file File, path string, id journalID, ref fileRef, newest, finish
 			return nil, corruptError(path, markOffset(slot), errors.New("the sync mark is damaged"))
 		}
 	}
-	r := &reader{header: h, file: file, path: path, floor: max(ref.length, h.marks[0], h.marks[1]), limit: size, offset: headerBytes}
+	r := &reader{header: h, file: file, path: path, syncedEnd: max(ref.length, h.marks[0], h.marks[1]), limit: size, offset: headerBytes}
 	if !newest {
 		r.limit = min(size, ref.length)
 	}
@@ -54,18 +54,18 @@ func newReader(file File, path string, id journalID, ref fileRef, newest, finish
 }
 
 // replay applies every record, and leaves r.offset at the end of the last.
-func (r *reader) replay(apply func(record []byte) error) error {
+func (r *reader) replay(apply ApplyFunc) error {
 	for {
 		frame, flaw, err := r.peek()
 		switch {
 		case err != nil:
 			return storageError(err)
-		case flaw != nil && r.offset < r.floor:
+		case flaw != nil && r.offset < r.syncedEnd:
 			return corruptError(r.path, r.offset, flaw)
 		case flaw != nil:
 			return nil
 		}
-		if err := apply(frame[frameHeaderBytes:]); err != nil {
+		if err := apply(r.version, frame[frameHeaderBytes:]); err != nil {
 			return corruptError(r.path, r.offset, err)
 		}
 		r.window = r.window[len(frame):]
@@ -114,11 +114,11 @@ func (r *reader) fill(need int) error {
 	return readFull(r.file, r.window[kept:], r.offset+int64(kept))
 }
 
-// verifyTail checks that what was replayed above the floor still reads back whole.
+// verifyTail checks that what was replayed past syncedEnd still reads back whole.
 func (r *reader) verifyTail() error {
 	end := r.offset
-	r.offset, r.floor, r.limit, r.window = r.floor, end, end, nil
-	if r.replay(func([]byte) error { return nil }) != nil {
+	r.offset, r.syncedEnd, r.limit, r.window = r.syncedEnd, end, end, nil
+	if r.replay(func(int, []byte) error { return nil }) != nil {
 		return fmt.Errorf("%s did not read back at offset %d", r.path, r.offset)
 	}
 	return nil

@@ -18,22 +18,22 @@ type segment struct {
 	file File
 	salt salt
 
-	// The writer's.
+	// These belong to the writer role.
 	end       int64 // of the last frame
 	allocated int64 // the file's size
 
-	// The syncer's.
+	// These belong to the syncer role.
 	synced  int64
 	marked  int64 // the higher of the header's marks
 	slot    int   // the one to overwrite next; the other is on stable storage
 	scratch [markBytes]byte
 }
 
-// write signs and writes chunks of frames. It fills no zeros past fillLimit.
+// write checksums and writes chunks of frames. It fills no zeros past fillLimit.
 func (s *segment) write(chunks [][]byte, fillLimit int64) error {
 	start := s.end
 	for _, chunk := range chunks {
-		signFrames(chunk, s.salt, s.end)
+		checksumFrames(chunk, s.salt, s.end)
 		if _, err := s.file.WriteAt(chunk, s.end); err != nil {
 			return err
 		}
@@ -83,17 +83,17 @@ func (s *segment) finish() error {
 
 // resumeSegment makes a replayed segment durable and ready for more records.
 func resumeSegment(r *reader) (*segment, error) {
-	s := &segment{file: r.file, salt: r.salt, end: r.offset, allocated: r.offset, synced: r.offset, marked: r.floor}
+	s := &segment{file: r.file, salt: r.salt, end: r.offset, allocated: r.offset, synced: r.offset, marked: r.syncedEnd}
 
-	// Whole frames may lie behind the torn one. Left there, they would come
-	// back to life once new frames happened to end where they begin.
+	// Whole frames may lie behind the torn one. Left there, they would be
+	// replayed again if new frames happened to end exactly where they begin.
 	if err := s.file.Truncate(s.end); err != nil {
 		return nil, err
 	}
 	// After a failed sync the kernel can go on serving pages that it will never
 	// store, so what isn't known to be synced is written again.
-	buf := make([]byte, min(s.end-r.floor, readBytes))
-	for offset := r.floor; offset < s.end; offset += int64(len(buf)) {
+	buf := make([]byte, min(s.end-r.syncedEnd, readBytes))
+	for offset := r.syncedEnd; offset < s.end; offset += int64(len(buf)) {
 		buf = buf[:min(int64(len(buf)), s.end-offset)]
 		if err := readFull(s.file, buf, offset); err != nil {
 			return nil, err
@@ -106,7 +106,7 @@ func resumeSegment(r *reader) (*segment, error) {
 	if r.marks[1] < r.marks[0] {
 		s.slot = 1
 	}
-	if _, err := s.file.WriteAt(appendMark(nil, s.salt, s.slot, r.floor), markOffset(s.slot)); err != nil {
+	if _, err := s.file.WriteAt(appendMark(nil, s.salt, s.slot, r.syncedEnd), markOffset(s.slot)); err != nil {
 		return nil, err
 	}
 	s.slot ^= 1

@@ -1,0 +1,126 @@
+// Package record encodes and decodes the records of a queue's journal.
+// docs/journal-format.md describes their layout.
+//
+// A record gives the outcome of a change and not the request for it, so replaying
+// it needs no settings and no clock. Users have these records on disk: any change
+// needs a new version of the format, and Decode must go on reading the old ones.
+//
+// Times are nanoseconds since 1970.
+package record
+
+import (
+	"encoding/binary"
+	"time"
+)
+
+// Kind is the first byte of a record.
+type Kind uint8
+
+// The kinds of record. The Append function of each says what it means.
+const (
+	Open Kind = iota + 1
+	Submit
+	Update
+	Finish
+	CancelGroup
+	Remember
+)
+
+// The values of payq.State that decide a record's layout.
+const (
+	stateInFlight  = 4
+	stateDead      = 5
+	stateCompleted = 6
+	stateCanceled  = 7
+)
+
+// The flags of a MutableState.
+const (
+	flagDelivered = 1 << iota
+	flagLastAttempt
+)
+
+// Payment is the part of a payment that never changes.
+type Payment struct {
+	ID, Currency, Group, Body string
+	Amount                    int64
+	Priority                  int8
+	Delay                     time.Duration
+	Headers                   map[string]string
+	SubmittedAt               int64
+}
+
+// MutableState is the part of an unfinished payment that changes.
+type MutableState struct {
+	State       uint8
+	Delivered   bool // a consumer may have seen the payment
+	LastAttempt bool // in flight only: the payment dies if this attempt fails
+	Deliveries  int32
+	At          int64  // when it became ready or died, or when its delay or lease ends
+	Reason      string // of the last failure
+	Generation  uint64 // in flight only
+}
+
+// AppendOpen records that the queue was opened, and that later leases have higher generations.
+func AppendOpen(b []byte, afterCrash bool, generation uint64) []byte {
+	return appendWord(append(b, byte(Open), flagIf(afterCrash, 1)), generation)
+}
+
+// AppendSubmit records that a payment was accepted, at the back of its group.
+func AppendSubmit(b []byte, p *Payment, m *MutableState) []byte {
+	b = appendText(append(b, byte(Submit)), p.ID)
+	b = binary.AppendUvarint(b, uint64(p.Amount))
+	b = appendText(appendText(b, p.Currency), p.Group)
+	b = binary.AppendUvarint(append(b, byte(p.Priority)), uint64(p.Delay))
+	b = binary.AppendUvarint(appendText(b, p.Body), uint64(len(p.Headers)))
+	for key, value := range p.Headers {
+		b = appendText(appendText(b, key), value)
+	}
+	return appendMutableState(appendWord(b, p.SubmittedAt), m)
+}
+
+// AppendUpdate records a new state of an unfinished payment.
+func AppendUpdate(b []byte, id string, m *MutableState) []byte {
+	return appendMutableState(appendText(append(b, byte(Update)), id), m)
+}
+
+// AppendFinish records that a payment was completed or canceled.
+func AppendFinish(b []byte, id string, state uint8, forgetAt int64) []byte {
+	return appendWord(append(appendText(append(b, byte(Finish)), id), state), forgetAt)
+}
+
+// AppendCancelGroup records that all of a group's unfinished payments were canceled.
+func AppendCancelGroup(b []byte, group string, forgetAt int64) []byte {
+	return appendWord(appendText(append(b, byte(CancelGroup)), group), forgetAt)
+}
+
+// AppendRemember records a finished id, in a snapshot.
+func AppendRemember(b, id []byte, state uint8, forgetAt int64, fingerprint uint64) []byte {
+	b = append(appendText(append(b, byte(Remember)), id), state)
+	return appendWord(appendWord(b, forgetAt), fingerprint)
+}
+
+func appendMutableState(b []byte, m *MutableState) []byte {
+	inFlight := m.State == stateInFlight
+	b = append(b, m.State, flagIf(m.Delivered, flagDelivered)|flagIf(inFlight && m.LastAttempt, flagLastAttempt))
+	b = appendText(appendWord(binary.AppendUvarint(b, uint64(m.Deliveries)), m.At), m.Reason)
+	if inFlight {
+		b = appendWord(b, m.Generation)
+	}
+	return b
+}
+
+func appendText[T string | []byte](b []byte, text T) []byte {
+	return append(binary.AppendUvarint(b, uint64(len(text))), text...)
+}
+
+func appendWord[T int64 | uint64](b []byte, word T) []byte {
+	return binary.LittleEndian.AppendUint64(b, uint64(word))
+}
+
+func flagIf(set bool, flag byte) byte {
+	if set {
+		return flag
+	}
+	return 0
+}
