@@ -1,4 +1,4 @@
-# The benchmarks. ../docs/benchmarks.md explains the targets and these settings.
+# The benchmarks. README.md explains the targets and these settings.
 COUNT   ?= 6
 cores   := $(shell getconf _NPROCESSORS_ONLN)
 # 2, 4, 8 and so on, and then every core.
@@ -126,10 +126,12 @@ bench-smoke:
 	echo "every benchmark and adapter ran"
 
 # Copies the latest tables into the docs, between each pair of <!-- NAME --> and <!-- /NAME -->.
+# The last two columns, "Target" and "Met", are left out, because users need only the figures.
 bench-docs:
-	for pair in bench:benchmarks postgres:benchmarks peers:comparison money:comparison; do
-		name=$${pair%:*} doc=../docs/$${pair#*:}.md
+	for pair in bench:README.md postgres:README.md peers:../docs/comparison.md money:../docs/comparison.md; do
+		name=$${pair%:*} doc=$${pair#*:}
 		[[ -s "$(out)/$$name.md" ]] || { echo "no $$name results: that table stays as it is"; continue; }
-		sed -e "/^<!-- $$name -->/r $(out)/$$name.md" -e "/^<!-- $$name -->/,/^<!-- \/$$name -->/{/^<!--/!d;}" "$$doc" >"$(out)/doc"
+		sed -E '/\| Target \| Met \|$$/,/^$$/s/([^|]*\|){2}$$//' "$(out)/$$name.md" >"$(out)/table"
+		sed -e "/^<!-- $$name -->/r $(out)/table" -e "/^<!-- $$name -->/,/^<!-- \/$$name -->/{/^<!--/!d;}" "$$doc" >"$(out)/doc"
 		cp "$(out)/doc" "$$doc"
 	done

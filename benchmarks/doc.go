@@ -1,3 +1,3 @@
 // Package benchmarks measures payq against its speed and memory targets. It
-// holds only benchmarks: docs/benchmarks.md gives the method and the commands.
+// holds only benchmarks: README.md gives the method and the commands.
 package benchmarks

@@ -35,7 +35,7 @@ func BenchmarkJournal(b *testing.B) {
 func bareSyncs(b *testing.B) load.Sample {
 	file, err := os.Create(filepath.Join(b.TempDir(), "bare"))
 	require.NoError(b, err)
-	defer load.Close(b, file)
+	defer load.MustClose(b, file)
 	syncs := load.Size(2000)
 	return load.Timed("cycle", syncs, func() {
 		for range syncs {
@@ -53,7 +53,7 @@ func BenchmarkReopen(b *testing.B) {
 		n := load.Size(payments.n)
 		load.Case(b, payments.name, "submit", func(b *testing.B) load.Sample {
 			q, ids := newPayq(b), load.NewIDs(0, n)
-			defer load.Close(b, q)
+			defer load.MustClose(b, q)
 			q.Body = load.Body
 			return load.Timed("payment", n, func() { require.NoError(b, q.Submit(ids, 1)) })
 		})
@@ -63,8 +63,8 @@ func BenchmarkReopen(b *testing.B) {
 			debug.FreeOSMemory() // or the reopening would reuse the pages of the filling
 			var q load.Payq
 			sample := load.Timed("payment", n, func() { q = load.OnJournal(b, dir) })
-			defer load.Close(b, q)
-			require.Equal(b, n, load.Stats(b, q.Queue).Ready)
+			defer load.MustClose(b, q)
+			require.Equal(b, n, load.MustStats(b, q.Queue).Ready)
 			return sample
 		})
 	}
@@ -72,6 +72,6 @@ func BenchmarkReopen(b *testing.B) {
 
 func fillJournal(b *testing.B, dir string, n int) {
 	q := load.OnJournal(b, dir)
-	defer load.Close(b, q)
+	defer load.MustClose(b, q)
 	require.NoError(b, q.Submit(load.NewIDs(0, n), load.SetUpBatch))
 }

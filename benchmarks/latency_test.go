@@ -53,7 +53,7 @@ func BenchmarkLatency(b *testing.B) {
 
 func duringGrowth[R comparable](b *testing.B, open func(*testing.B) verbs[R]) load.Sample {
 	q := open(b)
-	defer load.Close(b, q)
+	defer load.MustClose(b, q)
 	ids := load.NewIDs(0, load.Backlog+load.Size(million))
 	require.NoError(b, q.Submit(ids.Slice(0, load.Backlog), load.SetUpBatch))
 	return q.timeCalls(b, ids, load.Backlog, runtime.GC)
@@ -72,7 +72,7 @@ func duringExpiry[R comparable](b *testing.B, open func(*testing.B) verbs[R]) lo
 }
 
 func expireAfter[R comparable](b *testing.B, q verbs[R], lead time.Duration) (sample load.Sample, inTime bool) {
-	defer load.Close(b, q)
+	defer load.MustClose(b, q)
 	ctx, leases := context.Background(), load.Size(100_000)
 	// As many cycles again as it takes to deliver every expired payment.
 	waiting := load.Backlog + leases

@@ -38,14 +38,14 @@ func BenchmarkCrowd(b *testing.B) {
 		add  func(testing.TB, load.Backend, int)
 	}{
 		{"alone", func(testing.TB, load.Backend, int) {}},
-		{"blocked", load.Block},
-		{"delayed", load.Delay},
+		{"blocked", load.AddBlocked},
+		{"delayed", load.AddDelayed},
 	} {
 		load.Case(b, "1-goroutine", crowd.name, func(b *testing.B) load.Sample {
 			q := newPayq(b)
-			defer load.Close(b, q)
+			defer load.MustClose(b, q)
 			crowd.add(b, q.Queue, load.Size(100_000))
-			return load.Receives(b, q, load.NewIDs(0, load.Size(million/2)), load.Backlog)
+			return load.TimeReceives(b, q, load.NewIDs(0, load.Size(million/2)), load.Backlog)
 		})
 	}
 }
@@ -73,13 +73,13 @@ func BenchmarkStats(b *testing.B) {
 	for _, payments := range []size{{"1k", 1000}, {"1M", million}} {
 		load.Case(b, "1-goroutine", payments.name, func(b *testing.B) load.Sample {
 			ctx, q, n := context.Background(), newPayq(b), load.Size(payments.n)
-			defer load.Close(b, q)
+			defer load.MustClose(b, q)
 			require.NoError(b, q.Submit(load.NewIDs(0, n-n/3), load.SetUpBatch))
 			for range n / 3 {
 				_, err := q.Queue.Receive(ctx, payq.WithVisibility(time.Hour))
 				require.NoError(b, err)
 			}
-			load.Delay(b, q.Queue, n/3)
+			load.AddDelayed(b, q.Queue, n/3)
 
 			calls := load.Size(100_000)
 			return load.Timed("call", calls, func() {
@@ -97,7 +97,7 @@ func BenchmarkStats(b *testing.B) {
 // a string of its own, as it would be from a request, so keeping it counts.
 func BenchmarkHeap(b *testing.B) {
 	weigh := func(b *testing.B, q load.Contender) load.Sample {
-		defer load.Close(b, q)
+		defer load.MustClose(b, q)
 		ids := load.NewIDs(0, load.Size(million))
 		before := liveHeapBytes()
 		received := load.Parallel(b, q, 1, func(int) (sum load.Checksum, err error) {

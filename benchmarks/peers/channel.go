@@ -2,7 +2,8 @@ package peers
 
 import "github.com/payq/payq/benchmarks/internal/load"
 
-// channel is the floor: it carries ids, and has no leases, acks or memory of them.
+// channel shows the least that a queue can cost. It carries only ids, has no leases
+// or acks, and doesn't remember an id.
 type channel chan string
 
 // newChannel has room for the standing backlog and every goroutine's batch.
@@ -22,5 +23,6 @@ func (q channel) take(n int) (sum load.Checksum, err error) {
 	return sum, nil
 }
 
-// Close frees no waiter: a channel can't fail or lose an id, and a select would raise the floor.
+// Close wakes no waiter. That is safe because a channel can't fail or lose an id,
+// and the select that it would need would slow the channel down.
 func (channel) Close() error { return nil }

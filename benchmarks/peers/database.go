@@ -42,7 +42,7 @@ func newDatabase(tb testing.TB) database {
 	db := database{pool, "bench_" + strings.ToLower(rand.Text())}
 	db.exec(tb, "CREATE SCHEMA "+db.schema)
 	tb.Cleanup(func() { db.exec(tb, "DROP SCHEMA "+db.schema+" CASCADE") })
-	// With no key, the ledger shows a second write and doesn't refuse it.
+	// The ledger has no unique key, so a payment that is written twice shows as two rows.
 	db.exec(tb, "CREATE TABLE "+db.schema+".ledger (payment text NOT NULL, amount bigint NOT NULL)")
 	return db
 }
@@ -57,13 +57,13 @@ func (db database) count(tb testing.TB, rows string) (n int) {
 	return n
 }
 
-// book writes a payment into the ledger.
-func (db database) book(ctx context.Context, tx pgx.Tx, id string, amount int64) error {
+// writeLedger writes a payment into the ledger.
+func (db database) writeLedger(ctx context.Context, tx pgx.Tx, id string, amount int64) error {
 	_, err := tx.Exec(ctx, "INSERT INTO "+db.schema+".ledger VALUES ($1, $2)", id, amount)
 	return err
 }
 
-// vacuum does at once what autovacuum would do in the middle of a measurement.
+// vacuum vacuums every table now, so that autovacuum doesn't do it during a measurement.
 func (db database) vacuum(tb testing.TB) {
 	var tables string
 	require.NoError(tb, db.pool.QueryRow(context.Background(),
@@ -85,9 +85,9 @@ func openPayq(tb testing.TB, db database) payqOnPostgres {
 	return payqOnPostgres{load.Payq{Queue: q, Body: load.Body}, q, db}
 }
 
-// bookAndAck is a handler that writes the ledger and acknowledges in one transaction.
-func (q payqOnPostgres) bookAndAck() func(context.Context, payq.Message) error {
+// writeLedgerAndAck is a handler that writes the ledger and acknowledges in one transaction.
+func (q payqOnPostgres) writeLedgerAndAck() func(context.Context, payq.Message) error {
 	return q.queue.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
-		return q.db.book(ctx, tx, m.ID, m.Amount)
+		return q.db.writeLedger(ctx, tx, m.ID, m.Amount)
 	})
 }

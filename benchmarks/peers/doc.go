@@ -1,4 +1,4 @@
-// Package peers sets payq beside the queues that one would pick instead. Each
-// has an adapter here, set up as its own documentation advises. It is a module
-// apart for its heavy dependencies: docs/comparison.md gives the method.
+// Package peers compares payq with the queues that one might use instead. Each has an
+// adapter here, set up as its own documentation advises. This is a separate module
+// because its dependencies are heavy. docs/comparison.md describes the method.
 package peers

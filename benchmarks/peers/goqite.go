@@ -20,7 +20,8 @@ import (
 
 const goqitePoll = time.Millisecond
 
-// goqiteQueue is goqite on an SQLite file. It makes its own ids, so the payment's leads the body.
+// goqiteQueue is goqite on an SQLite file. goqite makes its own message ids,
+// so the payment's id is stored at the start of the body.
 type goqiteQueue struct {
 	*goqite.Queue
 	db *sql.DB
@@ -51,8 +52,8 @@ func goqiteSchema(tb testing.TB) string {
 	return string(schema)
 }
 
-// inTx is goqite's batch: calls that share a transaction share its sync. With
-// one call it is just what Send, Receive and Delete do.
+// inTx runs calls in one transaction, so that a batch needs only one fsync. With a
+// single call it does the same as goqite's Send, Receive and Delete.
 func (q goqiteQueue) inTx(calls func(context.Context, *sql.Tx) error) error {
 	tx, err := q.db.Begin()
 	if err != nil {

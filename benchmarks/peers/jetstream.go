@@ -42,7 +42,7 @@ func openJetStream(tb testing.TB, dir string, storage jetstream.StorageType, lea
 	require.True(tb, q.server.ReadyForConnections(time.Minute), "the NATS server didn't start")
 	conn, err := nats.Connect("", nats.InProcessServer(q.server), nats.NoReconnect())
 	require.NoError(tb, err)
-	q.js, err = jetstream.New(conn, jetstream.WithDefaultTimeout(load.Patience))
+	q.js, err = jetstream.New(conn, jetstream.WithDefaultTimeout(load.Timeout))
 	require.NoError(tb, err)
 
 	stream, err := q.js.CreateOrUpdateStream(ctx, jetstream.StreamConfig{
@@ -106,7 +106,7 @@ func (q *jetStream) sendAtomically(ids load.IDs) error {
 	}
 	commit := member(ids.Len() - 1)
 	commit.Header.Set(server.JSBatchCommit, "1")
-	reply, err := q.js.Conn().RequestMsg(commit, load.Patience)
+	reply, err := q.js.Conn().RequestMsg(commit, load.Timeout)
 	if err != nil {
 		return err
 	}

@@ -11,39 +11,39 @@ type adapter interface {
 	Close() error
 }
 
-// loops makes a load.Contender of an adapter.
-type loops struct{ adapter }
+// adapted turns an adapter into a load.Contender.
+type adapted struct{ adapter }
 
-func (q loops) Submit(ids load.IDs, batch int) error {
-	for run := range ids.Batches(batch) {
-		if err := q.send(run); err != nil {
+func (q adapted) Submit(ids load.IDs, batch int) error {
+	for part := range ids.Batches(batch) {
+		if err := q.send(part); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (q loops) Consume(n, batch int) (sum load.Checksum, err error) {
+func (q adapted) Consume(n, batch int) (sum load.Checksum, err error) {
 	for ; n > 0; n -= batch {
-		part, err := q.take(min(n, batch))
+		received, err := q.take(min(n, batch))
 		if err != nil {
 			return 0, err
 		}
-		sum += part
+		sum += received
 	}
 	return sum, nil
 }
 
-func (q loops) Cycle(ids load.IDs, batch int) (sum load.Checksum, err error) {
-	for run := range ids.Batches(batch) {
-		if err := q.send(run); err != nil {
+func (q adapted) Cycle(ids load.IDs, batch int) (sum load.Checksum, err error) {
+	for part := range ids.Batches(batch) {
+		if err := q.send(part); err != nil {
 			return 0, err
 		}
-		part, err := q.take(run.Len())
+		received, err := q.take(part.Len())
 		if err != nil {
 			return 0, err
 		}
-		sum += part
+		sum += received
 	}
 	return sum, nil
 }

@@ -74,7 +74,7 @@ func TestMoneyCases(t *testing.T) {
 func lateAck(t *testing.T, q subjectQueue) string {
 	start, ledger := q.setUp(t)
 	p := start()
-	defer load.Close(t, p)
+	defer load.MustClose(t, p)
 	stalled := deliver(t, p)
 	successor := p.receive(t)
 	if successor == nil {
@@ -100,10 +100,10 @@ func lateAck(t *testing.T, q subjectQueue) string {
 func resubmit(t *testing.T, q subjectQueue, restart bool) string {
 	start, _ := q.setUp(t)
 	p := start()
-	defer func() { load.Close(t, p) }()
+	defer func() { load.MustClose(t, p) }()
 	require.NoError(t, deliver(t, p)())
 	if restart {
-		load.Close(t, p)
+		load.MustClose(t, p)
 		p = start()
 	}
 	if !p.submit(t) {

@@ -21,7 +21,7 @@ func TestMain(m *testing.M) {
 }
 
 // longLease never runs out in a benchmark.
-const longLease = load.Patience
+const longLease = load.Timeout
 
 // A contender's counts are chosen so that a trial takes from tenths of a second to a few seconds.
 type contender struct {
@@ -47,10 +47,10 @@ func BenchmarkMemory(b *testing.B) {
 			q.Body = load.Body
 			return q
 		}},
-		{"workqueue", 1e6, 1e6, func(*testing.B) load.Contender { return loops{newWorkQueue()} }},
-		{"channel", 1e6, 1e6, func(*testing.B) load.Contender { return loops{newChannel()} }},
+		{"workqueue", 1e6, 1e6, func(*testing.B) load.Contender { return adapted{newWorkQueue()} }},
+		{"channel", 1e6, 1e6, func(*testing.B) load.Contender { return adapted{newChannel()} }},
 		{"jetstream", 15_000, 50_000, func(b *testing.B) load.Contender {
-			return loops{openJetStream(b, b.TempDir(), jetstream.MemoryStorage, longLease)}
+			return adapted{openJetStream(b, b.TempDir(), jetstream.MemoryStorage, longLease)}
 		}},
 	}
 	for _, run := range []func(contender){
@@ -74,9 +74,9 @@ func BenchmarkDisk(b *testing.B) {
 	contenders := []contender{
 		{"payq", 100_000, 500_000, func(b *testing.B) load.Contender { return load.OnJournal(b, b.TempDir()) }},
 		{"jetstream", 2000, 5000, func(b *testing.B) load.Contender {
-			return loops{openJetStream(b, b.TempDir(), jetstream.FileStorage, longLease)}
+			return adapted{openJetStream(b, b.TempDir(), jetstream.FileStorage, longLease)}
 		}},
-		{"goqite", 1500, 10_000, func(b *testing.B) load.Contender { return loops{openGoqite(b, b.TempDir(), longLease)} }},
+		{"goqite", 1500, 10_000, func(b *testing.B) load.Contender { return adapted{openGoqite(b, b.TempDir(), longLease)} }},
 	}
 	for _, w := range []struct {
 		name                        string
@@ -110,12 +110,12 @@ func runRiver(b *testing.B, w load.Jobs, workers int) load.Sample {
 // runPayq has a consumer for each producer: in worker.Run, or with batches in a loop of the batch calls.
 func runPayq(b *testing.B, w load.Jobs) load.Sample {
 	q := openPayq(b, newDatabase(b))
-	var service load.Service = load.Consumers{Contender: q, Goroutines: w.Producers, Batch: w.Batch}
+	var service load.JobRunner = load.Consumers{Contender: q, Goroutines: w.Producers, Batch: w.Batch}
 	if w.Batch == 1 {
 		service = load.Worker{Payq: q.Payq, Concurrency: w.Producers, Handler: load.DoNothing}
 	}
 	sample := w.Run(b, service)
-	require.Equal(b, w.WarmUp+w.Count, load.Stats(b, q.Queue).Remembered)
+	require.Equal(b, w.WarmUp+w.Count, load.MustStats(b, q.Queue).Remembered)
 	return sample
 }
 
@@ -128,7 +128,7 @@ func BenchmarkPostgres(b *testing.B) {
 	load.Case(b, "batches", "river", func(b *testing.B) load.Sample { return runRiver(b, batches, riverManyWorkers) })
 	load.Case(b, "batches", "payq", func(b *testing.B) load.Sample { return runPayq(b, batches) })
 
-	withLedger := func(name string, open func(*testing.B, database) load.Service) {
+	withLedger := func(name string, open func(*testing.B, database) load.JobRunner) {
 		load.Case(b, "transactional", name, func(b *testing.B) load.Sample {
 			db := newDatabase(b)
 			sample := booked.Run(b, open(b, db))
@@ -136,10 +136,12 @@ func BenchmarkPostgres(b *testing.B) {
 			return sample
 		})
 	}
-	withLedger("river", func(b *testing.B, db database) load.Service { return openRiver(b, db, workers, db.bookAndComplete) })
-	withLedger("payq", func(b *testing.B, db database) load.Service {
+	withLedger("river", func(b *testing.B, db database) load.JobRunner {
+		return openRiver(b, db, workers, db.writeLedgerAndComplete)
+	})
+	withLedger("payq", func(b *testing.B, db database) load.JobRunner {
 		q := openPayq(b, db)
-		return load.Worker{Payq: q.Payq, Concurrency: workers, Handler: q.bookAndAck()}
+		return load.Worker{Payq: q.Payq, Concurrency: workers, Handler: q.writeLedgerAndAck()}
 	})
 }
 
@@ -148,11 +150,11 @@ func BenchmarkPostgres(b *testing.B) {
 // each trial reports both figures, from turns that it takes on the two queues.
 func BenchmarkPostgresCrowd(b *testing.B) {
 	empty, crowded := openPayq(b, newDatabase(b)), openPayq(b, newDatabase(b))
-	defer load.Close(b, empty)
-	defer load.Close(b, crowded)
+	defer load.MustClose(b, empty)
+	defer load.MustClose(b, crowded)
 	next := load.Size(1e6)
-	load.Remember(b, crowded, next)
-	load.Block(b, crowded.Queue, load.Size(100_000))
+	load.FinishIDs(b, crowded, next)
+	load.AddBlocked(b, crowded.Queue, load.Size(100_000))
 
 	const turns, perTurn = 5, 100
 	load.Case(b, "1-goroutine", "payq", func(b *testing.B) load.Sample {
@@ -162,8 +164,8 @@ func BenchmarkPostgresCrowd(b *testing.B) {
 		for range turns {
 			ids := load.NewIDs(next, load.Size(perTurn))
 			next += ids.Len()
-			sample["empty-ns/receive"] += load.Receives(b, empty.Payq, ids, perTurn)["ns/receive"] / turns
-			sample["crowded-ns/receive"] += load.Receives(b, crowded.Payq, ids, perTurn)["ns/receive"] / turns
+			sample["empty-ns/receive"] += load.TimeReceives(b, empty.Payq, ids, perTurn)["ns/receive"] / turns
+			sample["crowded-ns/receive"] += load.TimeReceives(b, crowded.Payq, ids, perTurn)["ns/receive"] / turns
 		}
 		return sample
 	})

@@ -27,7 +27,7 @@ var subjects = []subjectQueue{
 	}), []string{refused, refused, refused}},
 	{"payq, PostgreSQL", inDatabase(func(t *testing.T, db database) probe {
 		q := openPayq(t, db)
-		return payqProbe{q.Queue, q.bookAndAck()}
+		return payqProbe{q.Queue, q.writeLedgerAndAck()}
 	}), []string{refused + "; ledger rows: 1", refused, refused}},
 
 	{name: "bare channel", setUp: inDir(func(*testing.T, string) probe { return channelProbe{newChannel()} })},
@@ -194,13 +194,14 @@ func (p *riverProbe) receive(t *testing.T) func() error {
 	acks := make(chan func() error, 1)
 	cfg := riverConfig(p.db, 1, func(ctx context.Context, job *riverJob) error {
 		// The stalled handler ignores its context, as payq's does here: this is a test of the queue's own check.
-		acks <- func() error { return p.db.bookAndComplete(context.WithoutCancel(ctx), job) }
+		acks <- func() error { return p.db.writeLedgerAndComplete(context.WithoutCancel(ctx), job) }
 		<-p.closed.Done()
 		return nil
 	})
 	cfg.JobTimeout, cfg.RescueStuckJobsAfter = shortLease/2, shortLease
 	cfg.TestOnly = true // no random wait before the rescuer's first run
-	if cfg.LeaderElectionDisabled = len(p.clients) == 0; !cfg.LeaderElectionDisabled {
+	cfg.LeaderElectionDisabled = len(p.clients) == 0
+	if len(p.clients) > 0 {
 		time.Sleep(2 * shortLease)
 	}
 	client, err := river.NewClient(riverpgxv5.New(p.db.pool), cfg)

@@ -64,10 +64,10 @@ func riverConfig(db database, workers int, handler riverHandler) *river.Config {
 	return cfg
 }
 
-// bookAndComplete is a handler that writes the ledger and completes its job in one transaction.
-func (db database) bookAndComplete(ctx context.Context, job *riverJob) error {
+// writeLedgerAndComplete is a handler that writes the ledger and completes its job in one transaction.
+func (db database) writeLedgerAndComplete(ctx context.Context, job *riverJob) error {
 	return pgx.BeginFunc(ctx, db.pool, func(tx pgx.Tx) error {
-		if err := db.book(ctx, tx, job.Args.ID, job.Args.Amount); err != nil {
+		if err := db.writeLedger(ctx, tx, job.Args.ID, job.Args.Amount); err != nil {
 			return err
 		}
 		_, err := river.JobCompleteTx[*riverpgxv5.Driver](ctx, tx, job)
@@ -75,17 +75,17 @@ func (db database) bookAndComplete(ctx context.Context, job *riverJob) error {
 	})
 }
 
-// riverService is a load.Service.
-type riverService struct {
+// riverRunner is a load.JobRunner.
+type riverRunner struct {
 	client *river.Client[pgx.Tx]
-	tally  *load.Tally // set while the client is stopped
-	open   context.Context
+	tally  *load.Tally     // Work replaces it while the client is stopped.
+	open   context.Context // Close cancels it.
 	close  context.CancelFunc
 }
 
-func openRiver(tb testing.TB, db database, workers int, handler riverHandler) *riverService {
+func openRiver(tb testing.TB, db database, workers int, handler riverHandler) *riverRunner {
 	migrateRiver(tb, db)
-	s := &riverService{}
+	s := &riverRunner{}
 	s.open, s.close = context.WithCancel(context.Background())
 	var err error
 	s.client, err = river.NewClient(riverpgxv5.New(db.pool), riverConfig(db, workers, func(ctx context.Context, job *riverJob) error {
@@ -97,15 +97,15 @@ func openRiver(tb testing.TB, db database, workers int, handler riverHandler) *r
 	return s
 }
 
-func (s *riverService) Submit(ids load.IDs, batch int) (err error) {
-	for run := range ids.Batches(batch) {
+func (s *riverRunner) Submit(ids load.IDs, batch int) (err error) {
+	for part := range ids.Batches(batch) {
 		if batch == 1 {
-			_, err = s.client.Insert(context.Background(), newRiverPayment(run.At(0)), nil)
+			_, err = s.client.Insert(context.Background(), newRiverPayment(part.At(0)), nil)
 		} else {
-			// InsertManyFast is no match for SubmitBatch: one repeated id fails all the rest.
-			jobs := make([]river.InsertManyParams, run.Len())
+			// InsertManyFast isn't equivalent to SubmitBatch, because one repeated id fails the whole batch.
+			jobs := make([]river.InsertManyParams, part.Len())
 			for i := range jobs {
-				jobs[i].Args = newRiverPayment(run.At(i))
+				jobs[i].Args = newRiverPayment(part.At(i))
 			}
 			_, err = s.client.InsertMany(context.Background(), jobs)
 		}
@@ -116,9 +116,9 @@ func (s *riverService) Submit(ids load.IDs, batch int) (err error) {
 	return nil
 }
 
-// Work stops the client after the last handler. That records the completions
-// still pending at once, so River isn't charged for its timer of up to 250 ms.
-func (s *riverService) Work(n int) (load.Checksum, error) {
+// Work stops the client after the last handler. Stopping records the pending
+// completions at once, so River isn't charged for its batching timer of up to 250 ms.
+func (s *riverRunner) Work(n int) (load.Checksum, error) {
 	var handling context.Context
 	s.tally, handling = load.NewTally(s.open, n)
 	if err := s.client.Start(context.Background()); err != nil {
@@ -129,7 +129,7 @@ func (s *riverService) Work(n int) (load.Checksum, error) {
 	return sum, errors.Join(err, s.client.Stop(context.Background()))
 }
 
-func (s *riverService) Close() error {
+func (s *riverRunner) Close() error {
 	s.close()
 	return nil
 }

@@ -13,10 +13,10 @@ import (
 func (q *Queue) Ack(ctx context.Context, id, receipt string) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if err := q.refusal(ctx, nil); err != nil {
+	if err := q.checkCall(ctx, nil); err != nil {
 		return err
 	}
-	q.advance()
+	q.expireLeases()
 	return q.finish(id, receipt)
 }
 
@@ -24,13 +24,13 @@ func (q *Queue) Ack(ctx context.Context, id, receipt string) error {
 func (q *Queue) AckBatch(ctx context.Context, ms []Message) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if err := q.refusal(ctx, spec.CheckBatch(len(ms))); err != nil {
+	if err := q.checkCall(ctx, spec.CheckBatch(len(ms))); err != nil {
 		return err
 	}
-	q.advance()
+	q.expireLeases()
 	failures := batchFailures{size: len(ms)}
 	for i := range ms {
-		failures.note(i, q.finish(ms[i].ID, ms[i].Receipt))
+		failures.record(i, q.finish(ms[i].ID, ms[i].Receipt))
 	}
 	return failures.err()
 }
@@ -39,13 +39,13 @@ func (q *Queue) AckBatch(ctx context.Context, ms []Message) error {
 func (q *Queue) ChangeVisibility(ctx context.Context, id, receipt string, d time.Duration) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if err := q.refusal(ctx, spec.CheckDuration("the visibility", d)); err != nil {
+	if err := q.checkCall(ctx, spec.CheckDuration("the visibility", d)); err != nil {
 		return err
 	}
-	now := q.advance()
+	now := q.expireLeases()
 	e := q.entries[id]
 	if !e.leasedTo(receipt) {
-		return noLease(id)
+		return receiptError(id)
 	}
 	q.setDeadline(e.item, now.Add(d))
 	heap.Fix(&q.leases, e.item.heapIndex)
@@ -53,33 +53,34 @@ func (q *Queue) ChangeVisibility(ctx context.Context, id, receipt string, d time
 	return nil
 }
 
-// setDeadline needs mu.
+// setDeadline also numbers the deadline, so that equal ones expire in order. The caller holds mu.
 func (q *Queue) setDeadline(it *item, deadline time.Time) {
-	q.sets++
-	it.deadline, it.setAs = deadline, q.sets
+	q.deadlinesSet++
+	it.deadline, it.deadlineSeq = deadline, q.deadlinesSet
 }
 
-// noLease says why a receipt was refused. A leased id is valid, so only this path checks it.
-func noLease(id string) error { return cmp.Or(spec.CheckName("ID", id), spec.Stale(id)) }
+// receiptError says why a receipt was refused. An id that has a lease is known to be
+// valid, so only this path has to validate it.
+func receiptError(id string) error { return cmp.Or(spec.CheckName("ID", id), spec.Stale(id)) }
 
 func (e entry) leasedTo(receipt string) bool {
 	return e.item != nil && receipt != "" && e.item.receipt == receipt
 }
 
-// finish needs mu.
+// finish acknowledges one payment. The caller holds mu.
 func (q *Queue) finish(id, receipt string) error {
 	e := q.entries[id]
 	if !e.leasedTo(receipt) {
-		return noLease(id)
+		return receiptError(id)
 	}
 	heap.Remove(&q.leases, e.item.heapIndex)
 	q.entries[id] = entry{fingerprint: e.fingerprint}
 	return nil
 }
 
-// advance reads the clock and ends the leases that have run out, so that no
-// answer depends on the sweeper. It needs mu.
-func (q *Queue) advance() time.Time {
+// expireLeases ends the leases that have run out, so that no answer depends on
+// the sweeper, and returns the current time. The caller holds mu.
+func (q *Queue) expireLeases() time.Time {
 	now := time.Now()
 	for len(q.leases) > 0 && !now.Before(q.leases[0].deadline) {
 		it := heap.Pop(&q.leases).(*item)
@@ -89,7 +90,7 @@ func (q *Queue) advance() time.Time {
 	return now
 }
 
-// sweepBy makes the sweeper run at deadline or before. It needs mu.
+// sweepBy makes the sweeper run at deadline or before. The caller holds mu.
 func (q *Queue) sweepBy(deadline time.Time) {
 	if q.sweepAt.IsZero() || deadline.Before(q.sweepAt) {
 		q.sweepAt = deadline
@@ -101,7 +102,7 @@ func (q *Queue) sweep() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.sweepAt = time.Time{}
-	q.advance()
+	q.expireLeases()
 	if len(q.leases) > 0 && !q.closed {
 		q.sweepBy(q.leases[0].deadline)
 	}
@@ -116,7 +117,7 @@ func (h leaseHeap) Less(i, j int) bool {
 	if order := h[i].deadline.Compare(h[j].deadline); order != 0 {
 		return order < 0
 	}
-	return h[i].setAs < h[j].setAs
+	return h[i].deadlineSeq < h[j].deadlineSeq
 }
 
 func (h leaseHeap) Swap(i, j int) {

@@ -3,8 +3,8 @@
 // container/list and a container/heap, with a UUID for each receipt.
 //
 // It keeps payq's rules for identity, leases, batches and waiting, and has no
-// groups, priorities, delays or dead letters. Whatever can be done outside the
-// mutex is: validating, fingerprinting, allocating and making UUIDs.
+// groups, priorities, delays or dead letters. It validates, fingerprints,
+// allocates and makes UUIDs before it takes the mutex.
 package baseline
 
 import (
@@ -23,15 +23,15 @@ import (
 type Queue struct {
 	visibility time.Duration
 
-	mu      sync.Mutex
-	entries map[string]entry // every id ever accepted
-	ready   list.List        // of *item, oldest first
-	leases  leaseHeap
-	sets    uint64      // the number of deadlines ever set
-	arrived sync.Cond   // signaled once for each payment that becomes ready
-	sweeper *time.Timer // ends leases for receivers that wait
-	sweepAt time.Time   // zero while the sweeper isn't armed
-	closed  bool
+	mu           sync.Mutex
+	entries      map[string]entry // every id ever accepted
+	ready        list.List        // of *item, oldest first
+	leases       leaseHeap
+	deadlinesSet uint64      // the number of deadlines ever set
+	arrived      sync.Cond   // signaled once for each payment that becomes ready
+	sweeper      *time.Timer // ends leases for receivers that wait
+	sweepAt      time.Time   // zero while the sweeper isn't armed
+	closed       bool
 }
 
 type entry struct {
@@ -46,7 +46,7 @@ type item struct {
 	deliveries  int
 	receipt     string // empty unless leased
 	deadline    time.Time
-	setAs       uint64 // orders equal deadlines
+	deadlineSeq uint64 // orders equal deadlines
 	heapIndex   int
 }
 
@@ -80,10 +80,10 @@ func (q *Queue) Submit(ctx context.Context, p payq.Payment) error {
 	e, invalid := newEntry(&p)
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if err := q.refusal(ctx, invalid); err != nil {
+	if err := q.checkCall(ctx, invalid); err != nil {
 		return err
 	}
-	return q.accept(e, q.advance())
+	return q.accept(e, q.expireLeases())
 }
 
 // SubmitBatch is Submit for each payment, with one lock and one clock read.
@@ -93,17 +93,17 @@ func (q *Queue) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
 	for i := range ps {
 		var err error
 		entries[i], err = newEntry(&ps[i])
-		failures.note(i, err)
+		failures.record(i, err)
 	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if err := q.refusal(ctx, spec.CheckBatch(len(ps))); err != nil {
+	if err := q.checkCall(ctx, spec.CheckBatch(len(ps))); err != nil {
 		return err
 	}
-	now := q.advance()
+	now := q.expireLeases()
 	for i, e := range entries {
 		if e.item != nil {
-			failures.note(i, q.accept(e, now))
+			failures.record(i, q.accept(e, now))
 		}
 	}
 	return failures.err()
@@ -121,8 +121,9 @@ func newEntry(p *payq.Payment) (entry, error) {
 	return entry{spec.Fingerprint(p.Amount, p.Currency, p.Group, p.Body), it}, nil
 }
 
-// refusal ranks the reasons to refuse a whole call. It needs mu.
-func (q *Queue) refusal(ctx context.Context, invalid error) error {
+// checkCall returns the error that refuses a whole call, in the same order of precedence
+// as payq: a closed queue, the context, then invalid arguments. The caller holds mu.
+func (q *Queue) checkCall(ctx context.Context, invalid error) error {
 	if q.closed {
 		return payq.ErrClosed
 	}
@@ -132,7 +133,7 @@ func (q *Queue) refusal(ctx context.Context, invalid error) error {
 	return invalid
 }
 
-// accept needs mu.
+// accept adds a payment unless its id is known. The caller holds mu.
 func (q *Queue) accept(e entry, now time.Time) error {
 	id := e.item.payment.ID
 	if first, known := q.entries[id]; known {
@@ -144,7 +145,7 @@ func (q *Queue) accept(e entry, now time.Time) error {
 	return nil
 }
 
-// makeReady needs mu.
+// makeReady queues the item and wakes one receiver. The caller holds mu.
 func (q *Queue) makeReady(it *item) {
 	q.ready.PushBack(it)
 	q.arrived.Signal()
@@ -156,7 +157,7 @@ type batchFailures struct {
 	errs []error
 }
 
-func (f *batchFailures) note(i int, err error) {
+func (f *batchFailures) record(i int, err error) {
 	if err == nil {
 		return
 	}

@@ -54,28 +54,29 @@ func (q *Queue) receive(ctx context.Context, dst []Message, wait bool, opts []pa
 
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for err := q.refusal(ctx, invalid); ; err = q.await(ctx) {
-		if err != nil {
-			clear(dst)
-			return 0, err
-		}
-		if now := q.advance(); q.ready.Len() > 0 {
+	err := q.checkCall(ctx, invalid)
+	for err == nil {
+		now := q.expireLeases()
+		switch {
+		case q.ready.Len() > 0:
 			return q.lease(dst, now.Add(terms.Visibility)), nil
-		}
-		if !wait {
-			clear(dst)
-			return 0, payq.ErrEmpty
+		case wait:
+			err = q.await(ctx)
+		default:
+			err = payq.ErrEmpty
 		}
 	}
+	clear(dst)
+	return 0, err
 }
 
-// await sleeps until a payment may be ready. It needs mu.
+// await sleeps until a payment may be ready. The caller holds mu.
 func (q *Queue) await(ctx context.Context) error {
 	if ctx.Done() != nil {
 		defer context.AfterFunc(ctx, q.wakeAll)()
 	}
 	q.arrived.Wait()
-	err := q.refusal(ctx, nil)
+	err := q.checkCall(ctx, nil)
 	if err != nil {
 		q.arrived.Signal() // this receiver may have taken another's wake-up
 	}
@@ -88,7 +89,7 @@ func (q *Queue) wakeAll() {
 	q.arrived.Broadcast()
 }
 
-// lease fills dst, whose receipts are set, from the ready list. It needs mu.
+// lease fills dst, whose receipts are set, from the ready list. The caller holds mu.
 func (q *Queue) lease(dst []Message, deadline time.Time) int {
 	n := min(len(dst), q.ready.Len())
 	for i := range n {

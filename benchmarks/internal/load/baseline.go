@@ -24,8 +24,8 @@ func NewBaseline(tb testing.TB) Baseline {
 // Submit implements Contender.
 func (c Baseline) Submit(ids IDs, batch int) error {
 	ps := newPayments(batch, "")
-	for run := range ids.Batches(batch) {
-		if err := c.submit(ps, run); err != nil {
+	for part := range ids.Batches(batch) {
+		if err := c.submit(ps, part); err != nil {
 			return err
 		}
 	}
@@ -62,20 +62,20 @@ func (c Baseline) Cycle(ids IDs, batch int) (sum Checksum, err error) {
 
 func (c Baseline) cycleBatches(ids IDs, batch int) (sum Checksum, err error) {
 	ps, ms := newPayments(batch, ""), make([]baseline.Message, batch)
-	for run := range ids.Batches(batch) {
-		if err := c.submit(ps, run); err != nil {
+	for part := range ids.Batches(batch) {
+		if err := c.submit(ps, part); err != nil {
 			return 0, err
 		}
-		part, err := c.consume(ms, run.Len())
+		received, err := c.consume(ms, part.Len())
 		if err != nil {
 			return 0, err
 		}
-		sum += part
+		sum += received
 	}
 	return sum, nil
 }
 
-// submit sends ids in one call, through the buffer ps.
+// submit submits ids in one call, using ps as its buffer.
 func (c Baseline) submit(ps []payq.Payment, ids IDs) error {
 	for i := range ids.Len() {
 		ps[i].ID = ids.At(i)
@@ -86,8 +86,8 @@ func (c Baseline) submit(ps []payq.Payment, ids IDs) error {
 	return c.SubmitBatch(context.Background(), ps[:ids.Len()])
 }
 
-// consume takes n payments through the buffer ms. The baseline's single
-// receive is itself a batch of one.
+// consume receives and acknowledges n payments, using ms as its buffer. It needs no
+// separate path for single calls, because the baseline's Receive is a batch of one.
 func (c Baseline) consume(ms []baseline.Message, n int) (sum Checksum, err error) {
 	ctx := context.Background()
 	for n > 0 {

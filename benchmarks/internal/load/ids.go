@@ -13,7 +13,7 @@ const (
 	IDBytes = len(idPrefix) + 16
 )
 
-// IDs is a run of 24-byte payment ids in one string. Taking an id out costs
+// IDs is a list of 24-byte payment ids in one string. Taking an id out costs
 // nothing, and the garbage collector has no pointers to follow in it.
 type IDs string
 
@@ -40,13 +40,13 @@ func (s IDs) Len() int { return len(s) / IDBytes }
 // At returns id number i.
 func (s IDs) At(i int) string { return string(s[i*IDBytes : (i+1)*IDBytes]) }
 
-// Slice returns ids number from up to, but without, number to.
+// Slice returns the ids in the half-open range [from, to).
 func (s IDs) Slice(from, to int) IDs { return s[from*IDBytes : to*IDBytes] }
 
-// Share returns part number i of the given number of near-equal parts.
+// Share divides the ids into nearly equal parts, and returns part i.
 func (s IDs) Share(i, parts int) IDs { return s.Slice(s.Len()*i/parts, s.Len()*(i+1)/parts) }
 
-// Batches yields the ids in runs of size. The last may be shorter.
+// Batches yields the ids in batches of the given size. The last batch may be shorter.
 func (s IDs) Batches(size int) iter.Seq[IDs] {
 	return func(yield func(IDs) bool) {
 		for from := 0; from < s.Len(); from += size {
@@ -57,7 +57,7 @@ func (s IDs) Batches(size int) iter.Seq[IDs] {
 	}
 }
 
-// Checksum is that of all the ids.
+// Checksum returns the sum of the checksums of all the ids.
 func (s IDs) Checksum() (sum Checksum) {
 	for i := range s.Len() {
 		sum += ChecksumOf(s.At(i))
@@ -65,8 +65,8 @@ func (s IDs) Checksum() (sum Checksum) {
 	return sum
 }
 
-// A Checksum stands for a set of ids, in any order: the checksums of its parts
-// add up to it. So each goroutine keeps its own, and shares nothing until it ends.
+// A Checksum identifies a set of ids, whatever their order. Checksums can be added,
+// so each goroutine keeps its own and writes no shared memory until it ends.
 type Checksum uint64
 
 // ChecksumOf is the checksum of one id from NewIDs. It compiles to one load.

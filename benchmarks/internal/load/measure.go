@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// A Sample is the result of one trial, by unit.
+// A Sample is the result of one trial. Its keys are units, such as "ns/cycle".
 type Sample map[string]float64
 
 // Case runs trial as the sub-benchmark "load=<load>/case=<name>", so that
@@ -26,20 +26,20 @@ func Case(b *testing.B, load, name string, trial func(b *testing.B) Sample) {
 	b.Run("load="+load+"/case="+name, func(b *testing.B) {
 		totals := Sample{}
 		for b.Loop() {
-			// No trial inherits the mapped pages or the collector's pace of the one before.
+			// Return memory to the system, so that no trial profits from the heap of the one before.
 			debug.FreeOSMemory()
 			for unit, value := range trial(b) {
 				totals[unit] += value
 			}
 		}
-		b.ReportMetric(0, "ns/op") // hides a figure that includes the set-up
+		b.ReportMetric(0, "ns/op") // Hide the default figure, because it includes the set-up.
 		for unit, total := range totals {
 			b.ReportMetric(total/float64(b.N), unit)
 		}
 	})
 }
 
-// Size is n, or a hundredth of it under -short, which only shows that a benchmark runs.
+// Size returns n, or a hundredth of n under -short. A short run only shows that a benchmark works.
 func Size(n int) int {
 	if testing.Short() {
 		return max(n/100, 1)
@@ -47,10 +47,11 @@ func Size(n int) int {
 	return n
 }
 
-// Timed measures work, which does something n times: per names it in the units.
+// Timed runs work, which performs n operations, and returns the time and the allocations
+// for each. The units are "ns/" and "allocs/", followed by per.
 func Timed(per string, n int, work func()) Sample {
 	var before, after runtime.MemStats
-	runtime.GC() // the set-up's garbage isn't the work's
+	runtime.GC() // Don't charge the work for collecting the set-up's garbage.
 	runtime.ReadMemStats(&before)
 	start := time.Now()
 	work()

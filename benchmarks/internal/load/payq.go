@@ -16,7 +16,9 @@ const (
 	Currency = "EUR"
 )
 
-// Backend is what the benchmarks use of a payq queue, in memory, on a journal or on PostgreSQL.
+// Backend holds the methods that the benchmarks call on a payq queue, whether it is in memory,
+// on a journal or on PostgreSQL. It doesn't use the repository's full backend interface,
+// because the benchmarks are also built against older commits, which lack the newer methods.
 type Backend interface {
 	worker.Queue
 	Submit(context.Context, payq.Payment) error
@@ -31,7 +33,7 @@ type Backend interface {
 type Payq struct {
 	Queue  Backend
 	Body   string
-	Groups []string // given to payments in turn; empty: no groups
+	Groups []string // Payments get these groups in turn. If it is empty, they have no group.
 }
 
 // InMemory returns a contender on a new queue in memory.
@@ -41,24 +43,21 @@ func InMemory(tb testing.TB, cfg payq.Config) Payq {
 	return Payq{Queue: q}
 }
 
+// OnJournal returns a contender on the journal in dir. Its payments carry a Body.
+func OnJournal(tb testing.TB, dir string) Payq {
+	q, err := payq.Open(dir, payq.Config{})
+	require.NoError(tb, err)
+	return Payq{Queue: q, Body: Body}
+}
+
 // Close implements Contender.
 func (c Payq) Close() error { return c.Queue.Close() }
 
 // Submit implements Contender.
 func (c Payq) Submit(ids IDs, batch int) error {
 	ps := newPayments(batch, c.Body)
-	if batch > 1 {
-		for from := 0; from < ids.Len(); from += batch {
-			if err := c.submitBatch(ps, ids, from); err != nil {
-				return err
-			}
-		}
-		return nil
-	}
-	ctx, p := context.Background(), &ps[0]
-	for i := range ids.Len() {
-		c.name(p, ids, i)
-		if err := c.Queue.Submit(ctx, *p); err != nil {
+	for from := 0; from < ids.Len(); from += batch {
+		if err := c.submit(ps, ids, from); err != nil {
 			return err
 		}
 	}
@@ -91,7 +90,7 @@ func (c Payq) Cycle(ids IDs, batch int) (sum Checksum, err error) {
 	}
 	ctx, p := context.Background(), payq.Payment{Amount: Amount, Currency: Currency, Body: c.Body}
 	for i := range ids.Len() {
-		c.name(&p, ids, i)
+		c.setIDAndGroup(&p, ids, i)
 		if err := c.Queue.Submit(ctx, p); err != nil {
 			return 0, err
 		}
@@ -110,14 +109,14 @@ func (c Payq) Cycle(ids IDs, batch int) (sum Checksum, err error) {
 func (c *Payq) cycleBatches(ids IDs, batch int) (sum Checksum, err error) {
 	ps, ms := newPayments(batch, c.Body), make([]payq.Message, batch)
 	for from := 0; from < ids.Len(); from += batch {
-		if err := c.submitBatch(ps, ids, from); err != nil {
+		if err := c.submit(ps, ids, from); err != nil {
 			return 0, err
 		}
-		part, err := c.consumeBatches(ms, min(batch, ids.Len()-from))
+		received, err := c.consumeBatches(ms, min(batch, ids.Len()-from))
 		if err != nil {
 			return 0, err
 		}
-		sum += part
+		sum += received
 	}
 	return sum, nil
 }
@@ -130,17 +129,22 @@ func newPayments(n int, body string) []payq.Payment {
 	return ps
 }
 
-func (c *Payq) name(p *payq.Payment, ids IDs, i int) {
+func (c *Payq) setIDAndGroup(p *payq.Payment, ids IDs, i int) {
 	p.ID = ids.At(i)
 	if len(c.Groups) > 0 {
 		p.Group = c.Groups[uint32(i)%uint32(len(c.Groups))]
 	}
 }
 
-func (c *Payq) submitBatch(ps []payq.Payment, ids IDs, from int) error {
+// submit submits in one call as many ids as fit in the buffer ps, starting at index from.
+func (c *Payq) submit(ps []payq.Payment, ids IDs, from int) error {
+	if len(ps) == 1 {
+		c.setIDAndGroup(&ps[0], ids, from)
+		return c.Queue.Submit(context.Background(), ps[0])
+	}
 	ps = ps[:min(len(ps), ids.Len()-from)]
 	for i := range ps {
-		c.name(&ps[i], ids, from+i)
+		c.setIDAndGroup(&ps[i], ids, from+i)
 	}
 	return c.Queue.SubmitBatch(context.Background(), ps)
 }

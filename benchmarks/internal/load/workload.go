@@ -14,19 +14,19 @@ import (
 )
 
 const (
-	// Backlog is the number of payments that stand in a queue while it cycles.
+	// Backlog is the number of payments that wait in a queue during a workload of cycles.
 	Backlog = 1024
 	// SetUpBatch is the batch size for whatever isn't timed.
 	SetUpBatch = 1000
-	// Patience is how long a workload may take before it counts as stuck.
-	Patience = 3 * time.Minute
+	// Timeout is how long a workload may take before it counts as stuck.
+	Timeout = 3 * time.Minute
 )
 
 // Body is the 128 bytes that a payment carries wherever a disk or a server is measured.
 var Body = strings.Repeat("0123456789abcdef", 8)
 
-// A Contender runs whole loops against one queue, so that nothing stands
-// between a loop and the queue's own API. A batch of 1 means the single calls.
+// A Contender is a queue under measurement. Each method runs a whole loop, so that the loop
+// can call the queue's own API directly. A batch size of 1 selects the single-item calls.
 type Contender interface {
 	// Submit submits every id.
 	Submit(ids IDs, batch int) error
@@ -34,7 +34,7 @@ type Contender interface {
 	Consume(n, batch int) (Checksum, error)
 	// Cycle submits a batch, then receives and acknowledges as many, until ids run out.
 	Cycle(ids IDs, batch int) (Checksum, error)
-	// Close ends any wait with an error. It can be repeated.
+	// Close makes every waiting call return an error. It may be called more than once.
 	Close() error
 }
 
@@ -47,8 +47,8 @@ type Cycles struct {
 
 // Run measures the workload on an empty queue, and closes it.
 func (w Cycles) Run(tb testing.TB, q Contender) Sample {
-	defer Close(tb, q)
-	Remember(tb, q, w.Remembered)
+	defer MustClose(tb, q)
+	FinishIDs(tb, q, w.Remembered)
 	ids := NewIDs(w.Remembered, w.Backlog+w.Count)
 	require.NoError(tb, q.Submit(ids.Slice(0, w.Backlog), SetUpBatch))
 
@@ -71,7 +71,7 @@ type Pipeline struct {
 
 // Run measures the workload on an empty queue, and closes it.
 func (w Pipeline) Run(tb testing.TB, q Contender) Sample {
-	defer Close(tb, q)
+	defer MustClose(tb, q)
 	ids := NewIDs(0, w.Count)
 	var received Checksum
 	sample := Timed("cycle", w.Count, func() {
@@ -87,12 +87,13 @@ func (w Pipeline) Run(tb testing.TB, q Contender) Sample {
 	return sample
 }
 
-// Remember takes ids number 0 to n-1 through an empty queue.
-func Remember(tb testing.TB, q Contender, n int) {
-	// In pieces, so that no large string stays behind to change the collector's pace.
-	const piece, goroutines = 100_000, 4
-	for first := 0; first < n; first += piece {
-		ids := NewIDs(first, min(piece, n-first))
+// FinishIDs submits, receives and acknowledges ids 0 to n-1, so that the queue remembers them.
+// The queue must be empty.
+func FinishIDs(tb testing.TB, q Contender, n int) {
+	// The ids are made in chunks, because one large string would make collections rarer later.
+	const chunk, goroutines = 100_000, 4
+	for first := 0; first < n; first += chunk {
+		ids := NewIDs(first, min(chunk, n-first))
 		Verify(tb, ids, Parallel(tb, q, goroutines, func(i int) (Checksum, error) {
 			return q.Cycle(ids.Share(i, goroutines), SetUpBatch)
 		}))
@@ -109,11 +110,11 @@ func Verify(tb testing.TB, ids IDs, received Checksum) {
 	require.Equal(tb, ids.Checksum(), received, "the payments received are not those submitted")
 }
 
-// Close closes q, and fails if that does.
-func Close(tb testing.TB, q io.Closer) { require.NoError(tb, q.Close()) }
+// MustClose closes q, and fails the benchmark on an error.
+func MustClose(tb testing.TB, q io.Closer) { require.NoError(tb, q.Close()) }
 
-// Parallel runs work on n goroutines and adds up their checksums. If one fails,
-// or they get stuck on a lost payment, it closes q to free the rest, and fails.
+// Parallel runs work on n goroutines and adds up their checksums. If one returns an error, or
+// Timeout passes because a payment was lost, it closes q to wake the rest and fails the benchmark.
 func Parallel(tb testing.TB, q io.Closer, n int, work func(i int) (Checksum, error)) Checksum {
 	total, err := parallel(q, n, work)
 	require.NoError(tb, err)
@@ -121,11 +122,12 @@ func Parallel(tb testing.TB, q io.Closer, n int, work func(i int) (Checksum, err
 }
 
 func parallel(q io.Closer, n int, work func(i int) (Checksum, error)) (total Checksum, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	defer cancel()
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	defer context.AfterFunc(ctx, func() { _ = q.Close() })()
+	stopWatching := context.AfterFunc(ctx, func() { _ = q.Close() })
+	defer stopWatching()
 
 	sums := make([]Checksum, n)
 	var running sync.WaitGroup

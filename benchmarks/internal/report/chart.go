@@ -24,16 +24,16 @@ const (
 )
 
 type bar struct {
-	titled
+	named
 	rate float64
 }
 
-// drawChart draws a row of panels for each field. Each panel has a linear scale of its own, from zero.
+// drawChart draws a row of panels for each category. Each panel has a linear scale of its own, from zero.
 func drawChart(svg *bytes.Buffer, r run) error {
 	var body bytes.Buffer
 	y := margin + 14
 	fmt.Fprintf(&body, `<text x="%d" y="%d" font-size="17" font-weight="bold">Cycles (submit, receive, ack) a second</text>`+"\n", margin, y)
-	for _, f := range fields {
+	for _, f := range categories {
 		y += titleHeight
 		column := 0
 		for _, load := range f.loads {
@@ -78,6 +78,6 @@ func drawPanel(svg *bytes.Buffer, x, y int, title string, bars []bar) {
 		}
 		fmt.Fprintf(svg, `<text x="%d" y="%d" text-anchor="end">%s</text>`, x+labelWidth-8, y, b.title)
 		fmt.Fprintf(svg, `<rect x="%d" y="%d" width="%d" height="%d" fill="%s"/>`, x+labelWidth, y-barHeight+3, length, barHeight, color)
-		fmt.Fprintf(svg, `<text x="%d" y="%d">%s</text>`+"\n", x+labelWidth+length+6, y, thousands(b.rate))
+		fmt.Fprintf(svg, `<text x="%d" y="%d">%s</text>`+"\n", x+labelWidth+length+6, y, withCommas(b.rate))
 	}
 }

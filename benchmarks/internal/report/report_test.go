@@ -71,7 +71,7 @@ func TestUnusableInputIsAnError(t *testing.T) {
 
 func TestTheChartHasABarInProportionForEachContender(t *testing.T) {
 	results := "cpu: <fast> & new\n"
-	for _, f := range fields {
+	for _, f := range categories {
 		for _, load := range f.loads {
 			for i, c := range f.contenders {
 				results += rounds(f.benchmark+"/load="+load.name+"/case="+c.name, "ns/cycle", float64(100+400*i))

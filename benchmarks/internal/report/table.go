@@ -9,19 +9,19 @@ import (
 	"strings"
 )
 
-// A goal says how a figure is set against another, and what the result must be.
+// A goal says which way round a ratio is taken, and which limit it must meet.
 type goal struct {
-	speed bool    // the ratio is the other's cost over ours, and must reach the limit
-	limit float64 // 0: the row only informs
-	ahead bool    // equalling the limit isn't enough
+	speed  bool    // If set, the ratio is their cost over ours and the limit is a minimum. Otherwise the reverse.
+	limit  float64 // Zero means that the row has no target.
+	strict bool    // If set, a ratio equal to the limit is a miss.
 }
 
 func speed(atLeast float64) goal { return goal{speed: true, limit: atLeast} }
 func cost(atMost float64) goal   { return goal{limit: atMost} }
 
 var (
-	faster = goal{speed: true, limit: 1, ahead: true}
-	lower  = goal{limit: 1, ahead: true}
+	faster = goal{speed: true, limit: 1, strict: true}
+	lower  = goal{limit: 1, strict: true}
 )
 
 // judge returns the goal in words, and whether the value meets it.
@@ -31,11 +31,11 @@ func (g goal) judge(value float64) (wording, verdict string) {
 	}
 	sign, met := "≤", value <= g.limit
 	switch {
-	case g.speed && g.ahead:
+	case g.speed && g.strict:
 		sign, met = ">", value > g.limit
 	case g.speed:
 		sign, met = "≥", value >= g.limit
-	case g.ahead:
+	case g.strict:
 		sign, met = "<", value < g.limit
 	}
 	wording = fmt.Sprintf("%s %g", sign, g.limit)
@@ -45,7 +45,8 @@ func (g goal) judge(value float64) (wording, verdict string) {
 	return wording, "yes"
 }
 
-// A target sets our figure against the best of the others. With no others, the goal is for the figure itself.
+// A target is one row of the table. It compares our figure with the best of the others.
+// If there are no others, the goal applies to the figure itself.
 type target struct {
 	label  string
 	goal   goal
@@ -53,7 +54,7 @@ type target struct {
 	others []figure
 }
 
-// row is the target's line in the table. It is false if a figure is missing or lacks some rounds.
+// row returns the target's cells. It reports false if a figure is missing or lacks some rounds.
 func (t target) row(r run) (cells []string, ok bool) {
 	ours := r.rounds[t.ours]
 	if len(ours) == 0 || slices.ContainsFunc(t.others, func(f figure) bool { return len(r.rounds[f]) != len(ours) }) {
@@ -78,12 +79,12 @@ func (t target) row(r run) (cells []string, ok bool) {
 			ratios[i], kind = other/ours[i], "speed"
 		}
 	}
-	ratio := fmt.Sprintf("**%s×** %s (%s–%s)", digits(median(ratios)), kind, digits(slices.Min(ratios)), digits(slices.Max(ratios)))
+	ratio := fmt.Sprintf("**%s×** %s (%s–%s)", threeDigits(median(ratios)), kind, threeDigits(slices.Min(ratios)), threeDigits(slices.Max(ratios)))
 	wording, verdict := t.goal.judge(median(ratios))
 	return append(cells, against, ratio, wording, verdict), true
 }
 
-// writeTargets returns the labels of the targets that it had to leave out.
+// writeTargets writes the table of targets, and returns the labels of those without results.
 func writeTargets(w *strings.Builder, r run, targets []target) (missing []string) {
 	writeHeader(w, "Measure", "payq", "Against", "Ratio (range)", "Target", "Met")
 	for _, t := range targets {
@@ -96,9 +97,9 @@ func writeTargets(w *strings.Builder, r run, targets []target) (missing []string
 	return missing
 }
 
-// writeRates gives a table of cycles a second for each field of peers.
+// writeRates writes a table of cycles a second for each category of peers.
 func writeRates(w *strings.Builder, r run) {
-	for _, f := range fields {
+	for _, f := range categories {
 		header := []string{f.title + ", cycles a second"}
 		for _, load := range f.loads {
 			header = append(header, load.title)
@@ -109,7 +110,7 @@ func writeRates(w *strings.Builder, r run) {
 			for _, load := range f.loads {
 				cell := ""
 				if rate, ok := r.rate(f.benchmark, load.name, c.name); ok {
-					cell = thousands(rate)
+					cell = withCommas(rate)
 				}
 				cells = append(cells, cell)
 			}
@@ -119,7 +120,7 @@ func writeRates(w *strings.Builder, r run) {
 	}
 }
 
-// rate is in cycles a second.
+// rate returns the median number of cycles a second, if the run has it.
 func (r run) rate(benchmark, load, contender string) (float64, bool) {
 	costs := r.rounds[cycle(benchmark, load, contender)]
 	if len(costs) == 0 {
@@ -137,15 +138,15 @@ func writeHeader(w *strings.Builder, titles ...string) {
 	w.WriteString("|---|" + strings.Repeat("--:|", len(titles)-1) + "\n")
 }
 
-// digits rounds to three significant digits, and never uses an exponent.
-func digits(v float64) string {
+// threeDigits rounds to three significant digits, and never uses an exponent.
+func threeDigits(v float64) string {
 	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(v, 'e', 2, 64), 64)
 	return strconv.FormatFloat(rounded, 'f', -1, 64)
 }
 
-// thousands is digits for a whole number, with commas.
-func thousands(v float64) string {
-	s := digits(math.Round(v))
+// withCommas rounds to a whole number of three significant digits, and separates thousands.
+func withCommas(v float64) string {
+	s := threeDigits(math.Round(v))
 	for i := len(s) - 3; i > 0; i -= 3 {
 		s = s[:i] + "," + s[i:]
 	}
@@ -155,13 +156,13 @@ func thousands(v float64) string {
 func withUnit(v float64, unit string) string {
 	switch {
 	case strings.HasPrefix(unit, "B/"):
-		return digits(v) + " B"
+		return threeDigits(v) + " B"
 	case !strings.Contains(unit, "sec"):
-		return digits(v)
+		return threeDigits(v)
 	case v < 1e-6:
-		return digits(v*1e9) + " ns"
+		return threeDigits(v*1e9) + " ns"
 	case v < 1e-3:
-		return digits(v*1e6) + " µs"
+		return threeDigits(v*1e6) + " µs"
 	}
-	return digits(v*1e3) + " ms"
+	return threeDigits(v*1e3) + " ms"
 }

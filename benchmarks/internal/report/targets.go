@@ -4,7 +4,7 @@ func cycle(benchmark, load, contender string) figure {
 	return figure{benchmark, load, contender, "sec/cycle"}
 }
 
-// versus is a target that sets our figure against the same figure of other contenders.
+// versus returns a target that compares our figure with the same figure of other contenders.
 func versus(label string, g goal, ours figure, contenders ...string) target {
 	t := target{label: label, goal: g, ours: ours}
 	for _, contender := range contenders {
@@ -86,32 +86,32 @@ var suites = map[string][]target{
 	},
 }
 
-// titled is a name in the results, and what a reader sees for it.
-type titled struct{ name, title string }
+// named pairs a name in the results with the title that a reader sees.
+type named struct{ name, title string }
 
-// A field is the contenders of one durability, and the loads that they all run.
-type field struct {
+// A category holds the contenders that offer the same durability, and the loads that they all run.
+type category struct {
 	benchmark, title  string
-	loads, contenders []titled
+	loads, contenders []named
 	charted           [2]string // the loads that the chart shows
 }
 
-var fields = []field{
+var categories = []category{
 	{
 		benchmark: "Memory", title: "In memory",
-		loads: []titled{
+		loads: []named{
 			{"1-goroutine", "1 goroutine"}, {"8-goroutines", "8 goroutines"}, {"64-goroutines", "64 goroutines"},
 			{"4-and-4", "4 producers, 4 consumers"}, {"batches", "batches of 100"},
 		},
-		contenders: []titled{
+		contenders: []named{
 			{"payq", "payq"}, {"workqueue", "workqueue (no leases)"}, {"jetstream", "JetStream, memory"}, {"channel", "bare channel (the floor)"},
 		},
 		charted: [2]string{"8-goroutines", "batches"},
 	},
 	{
 		benchmark: "Disk", title: "Synced to disk",
-		loads: []titled{{"64-goroutines", "64 goroutines"}, {"batches", "batches of 100"}},
-		contenders: []titled{
+		loads: []named{{"64-goroutines", "64 goroutines"}, {"batches", "batches of 100"}},
+		contenders: []named{
 			{"payq", "payq, journal"}, {"payq-postgres", "payq, PostgreSQL"}, {"river", "River, PostgreSQL"},
 			{"jetstream", "JetStream, file"}, {"goqite", "goqite, SQLite"},
 		},

@@ -11,27 +11,27 @@ import (
 	"github.com/payq/payq/worker"
 )
 
-// A Service is a queue that runs its own consumers.
-type Service interface {
-	// Submit is that of a Contender.
+// A JobRunner is a queue that runs its own consumers.
+type JobRunner interface {
+	// Submit works as it does on a Contender.
 	Submit(ids IDs, batch int) error
 	// Work starts the consumers, and stops them once n payments are handled. It
 	// returns when every acknowledgement is recorded, and can be called again.
 	Work(n int) (Checksum, error)
-	// Close is that of a Contender.
+	// Close works as it does on a Contender.
 	Close() error
 }
 
-// Jobs is the workload in which producers submit while a service works. The queue starts empty.
+// Jobs is the workload in which producers submit while a JobRunner consumes. The queue starts empty.
 type Jobs struct {
 	Count, Producers, Batch int
 	// WarmUp is the number of payments that go through first, to open connections and prepare statements.
 	WarmUp int
 }
 
-// Run measures the workload, and closes the service.
-func (w Jobs) Run(tb testing.TB, s Service) Sample {
-	defer Close(tb, s)
+// Run measures the workload, and closes the runner.
+func (w Jobs) Run(tb testing.TB, s JobRunner) Sample {
+	defer MustClose(tb, s)
 	run := func(ids IDs) Checksum {
 		return Parallel(tb, s, w.Producers+1, func(i int) (Checksum, error) {
 			if i == w.Producers {
@@ -50,8 +50,8 @@ func (w Jobs) Run(tb testing.TB, s Service) Sample {
 	return sample
 }
 
-// A Tally counts the payments that a service's handlers finish. It is used
-// through its context, which ends with the last of them or the first failure.
+// A Tally counts the payments that a JobRunner's handlers finish. The context that
+// NewTally returns is canceled after the last payment, or on the first failure.
 type Tally struct {
 	left atomic.Int64
 	sum  atomic.Uint64
@@ -80,7 +80,7 @@ func (t *Tally) Add(id string, err error) {
 	}
 }
 
-// Result gives the checksum of the payments, or why the tally's context ended without them.
+// Result returns the checksum of the payments, or an error if some were not handled.
 func (t *Tally) Result(ctx context.Context) (Checksum, error) {
 	if cause := context.Cause(ctx); !errors.Is(cause, errAllHandled) {
 		return 0, cmp.Or(cause, errors.New("the consumers stopped early"))
@@ -88,7 +88,7 @@ func (t *Tally) Result(ctx context.Context) (Checksum, error) {
 	return Checksum(t.sum.Load()), nil
 }
 
-// Worker is the Service that is worker.Run on a payq queue.
+// Worker is a JobRunner that calls worker.Run on a payq queue.
 type Worker struct {
 	Payq
 	Concurrency int
@@ -98,7 +98,7 @@ type Worker struct {
 // DoNothing is the handler that costs nothing.
 func DoNothing(context.Context, payq.Message) error { return nil }
 
-// Work implements Service.
+// Work implements JobRunner.
 func (s Worker) Work(n int) (Checksum, error) {
 	tally, ctx := NewTally(context.Background(), n)
 	counting := func(ctx context.Context, m payq.Message) error {
@@ -116,13 +116,13 @@ func (s Worker) Work(n int) (Checksum, error) {
 	return tally.Result(ctx)
 }
 
-// Consumers is the Service that is some goroutines in a Contender's own loop.
+// Consumers is a JobRunner whose goroutines each call a Contender's Consume.
 type Consumers struct {
 	Contender
 	Goroutines, Batch int
 }
 
-// Work implements Service.
+// Work implements JobRunner.
 func (s Consumers) Work(n int) (Checksum, error) {
 	return parallel(s, s.Goroutines, func(i int) (Checksum, error) {
 		return s.Consume(n*(i+1)/s.Goroutines-n*i/s.Goroutines, s.Batch)
