@@ -6,9 +6,9 @@ import (
 	"time"
 )
 
-// leaseContext is a lock's context. A timer ends it at the lease's deadline, but a
-// timer runs late, most of all after a pause, and by then the queue may have a new
-// holder. So every question put to it reads the clock first.
+// leaseContext is a lock's context. A timer cancels it at the lease's deadline. But a
+// timer can fire late, especially after the process was paused, and by then the lock
+// may have a new holder. So Done, Err and Value compare the clock with the deadline first.
 type leaseContext struct {
 	context.Context
 	end      context.CancelCauseFunc
@@ -22,27 +22,26 @@ func newLeaseContext(values context.Context, deadline time.Time) *leaseContext {
 	return c
 }
 
-func (c *leaseContext) Done() <-chan struct{} { return c.current().Done() }
-func (c *leaseContext) Err() error            { return c.current().Err() }
-func (c *leaseContext) Value(key any) any     { return c.current().Value(key) } // for context.Cause
+func (c *leaseContext) Done() <-chan struct{} { return c.cancelIfExpired().Done() }
+func (c *leaseContext) Err() error            { return c.cancelIfExpired().Err() }
+func (c *leaseContext) Value(key any) any     { return c.cancelIfExpired().Value(key) } // for context.Cause
 
 // String keeps a holder that prints its context from reading the fields.
 func (c *leaseContext) String() string { return "lock context" }
 
-func (c *leaseContext) current() context.Context {
+func (c *leaseContext) cancelIfExpired() context.Context {
 	if time.Until(*c.deadline.Load()) <= 0 {
-		c.lose()
+		c.markLost()
 	}
 	return c.Context
 }
 
 func (c *leaseContext) extend(deadline time.Time) { c.deadline.Store(&deadline) }
 
-func (c *leaseContext) lose() { c.end(errLost) }
+func (c *leaseContext) markLost() { c.end(errLost) }
 
 // release ends the context, with errLost as its cause if the lease ran out first.
 func (c *leaseContext) release() {
-	if c.Err() == nil {
-		c.end(nil)
-	}
+	c.cancelIfExpired()
+	c.end(nil) // only the first cause counts
 }

@@ -35,11 +35,11 @@ type Lock struct {
 	lease heartbeat.Lease
 	ctx   *leaseContext
 
-	releasing chan struct{} // a mutex over the fields below, which a context can stop waiting for
-	waiter    *waiter
-	inDoubt   bool // an ack failed in a way that may have worked
-	released  bool
-	result    error // of the Release that got an answer
+	releasing    chan struct{} // guards the fields below; a channel, so that a context can end the wait
+	waiter       *waiter
+	ackUncertain bool // an ack failed in a way that may have worked
+	released     bool
+	result       error // what Release returns once released is set
 }
 
 // Acquire waits for the lock on resource, a name with the limits of a
@@ -74,7 +74,7 @@ func Acquire(ctx context.Context, q Queue, resource string, ttl time.Duration) (
 	}
 	go func() {
 		// The holder learns of a failure from its context, and then from Release.
-		_ = l.lease.Keep(held, q, held.Done(), held.lose)
+		_ = l.lease.Keep(held, q, held.Done(), held.markLost)
 	}()
 	return l, nil
 }
@@ -136,17 +136,17 @@ func (l *Lock) Release(ctx context.Context) error {
 		return l.result
 	}
 
-	err := persist(ctx, func() error {
+	err := retryUnavailable(ctx, func() error {
 		err := l.waiter.queue.Ack(ctx, l.lease.ID, l.lease.Receipt)
-		l.inDoubt = l.inDoubt || (err != nil && !errors.Is(err, payq.ErrStaleReceipt))
+		l.ackUncertain = l.ackUncertain || (err != nil && !errors.Is(err, payq.ErrStaleReceipt))
 		return err
 	})
 	switch {
 	case err == nil:
 	case !errors.Is(err, payq.ErrStaleReceipt):
 		return err
-	case !l.inDoubt:
-		l.waiter.withdraw(ctx) // the ack removed no request
+	case !l.ackUncertain:
+		l.waiter.withdraw(ctx) // no ack worked, so this caller's request is still in the group
 		l.result = errLost
 	case errors.Is(context.Cause(l.ctx), errLost):
 		l.result = errLost
@@ -157,7 +157,7 @@ func (l *Lock) Release(ctx context.Context) error {
 	return l.result
 }
 
-// persist repeats call through an outage, until ctx ends.
-func persist(ctx context.Context, call func() error) error {
+// retryUnavailable repeats call while it returns ErrUnavailable, until ctx ends.
+func retryUnavailable(ctx context.Context, call func() error) error {
 	return heartbeat.Retry(ctx, call(), call)
 }

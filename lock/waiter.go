@@ -22,11 +22,11 @@ const (
 // cleanupTimeout bounds calls that are made after the caller's context has ended.
 const cleanupTimeout = 2 * time.Second
 
-// maxLapses is how many leases may arrive already over before a waiter gives up.
-// One is a pause, but several mean a ttl that will never work.
-const maxLapses = 3
+// maxLateLeases is how many leases may arrive already expired before a waiter gives up.
+// One may mean that the process was paused, but several mean that the ttl is too short.
+const maxLateLeases = 3
 
-// waiter is one caller's share of a resource's group.
+// waiter is one call of Acquire, and the request that it adds to the resource's group.
 //
 // Whoever leases the group's head holds the lock, whoever submitted it. Each caller
 // adds one request and later removes one, so the group always has a request for
@@ -50,15 +50,15 @@ type waiter struct {
 // wait submits a request, and returns the lease that stands for the lock.
 func (w *waiter) wait(ctx context.Context, ttl time.Duration) (payq.Message, error) {
 	w.requestID = requestPrefix + uuid.NewString()
-	err := persist(ctx, func() error { return w.submit(ctx, w.requestID) })
+	err := retryUnavailable(ctx, func() error { return w.submit(ctx, w.requestID) })
 	if err != nil && !errors.Is(err, payq.ErrDuplicate) {
 		return payq.Message{}, err
 	}
 	w.submitted = true
 
-	for lapses := 0; lapses < maxLapses; {
+	for late := 0; late < maxLateLeases; {
 		var head payq.Message
-		err := persist(ctx, func() (err error) {
+		err := retryUnavailable(ctx, func() (err error) {
 			head, err = w.queue.Receive(ctx, payq.FromGroup(w.resource), payq.WithVisibility(ttl))
 			return err
 		})
@@ -67,28 +67,28 @@ func (w *waiter) wait(ctx context.Context, ttl time.Duration) (payq.Message, err
 		}
 		switch {
 		case time.Until(head.Deadline) <= 0:
-			lapses++
+			late++
 		case strings.HasPrefix(head.ID, withdrawalPrefix):
-			if w.discard(ctx, head) {
+			if err := w.discard(ctx, head); err == nil {
 				w.discards++
 			}
 		case w.discards > 0:
 			w.discards--
-			w.discard(ctx, head)
+			_ = w.discard(ctx, head) // a failure leaves a spare request, which is safe
 		default:
 			return head, nil
 		}
 	}
 	return payq.Message{}, fmt.Errorf("lock: the ttl of %v ran out %d times before the queue had answered: %w",
-		ttl, maxLapses, payq.ErrStaleReceipt)
+		ttl, maxLateLeases, payq.ErrStaleReceipt)
 }
 
-// discard acks m, and reports whether that is known to have worked. It goes on
-// when ctx ends, because a lease left on the head would hold everyone up.
-func (w *waiter) discard(ctx context.Context, m payq.Message) bool {
+// discard acks m to remove it from the group. It goes on when ctx ends, because a
+// lease left on the head would block every waiter.
+func (w *waiter) discard(ctx context.Context, m payq.Message) error {
 	ctx, cancel := cleanupContext(ctx)
 	defer cancel()
-	return persist(ctx, func() error { return w.queue.Ack(ctx, m.ID, m.Receipt) }) == nil
+	return retryUnavailable(ctx, func() error { return w.queue.Ack(ctx, m.ID, m.Receipt) })
 }
 
 // withdraw takes back the waiter's request, and hands on the withdrawals that it
@@ -103,7 +103,7 @@ func (w *waiter) withdraw(ctx context.Context) {
 		withdrawals++
 	}
 	for range withdrawals {
-		if w.submit(ctx, withdrawalPrefix+uuid.NewString()) != nil {
+		if err := w.submit(ctx, withdrawalPrefix+uuid.NewString()); err != nil {
 			return
 		}
 	}

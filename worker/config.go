@@ -57,8 +57,9 @@ func (c Config) validate() error {
 	)
 }
 
-// holdsNilPointer finds what a comparison with nil misses. Calling it would panic
-// on a goroutine where the caller of Run can't recover.
+// holdsNilPointer reports whether an interface holds a nil pointer, which == nil
+// misses. Calling its methods would panic on a goroutine where the caller of Run
+// can't recover.
 func holdsNilPointer[I any](value I) bool {
 	v := reflect.ValueOf(value)
 	return v.Kind() == reflect.Pointer && v.IsNil()

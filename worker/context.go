@@ -7,10 +7,11 @@ import (
 	"time"
 )
 
-// handlerContext is the context of one handler call. A standard context with a
-// deadline and a cause costs more than a whole trip through an in-memory queue,
-// so this one builds it at first use and then forwards everything to it. That is
-// also what lets context.Cause and derived contexts find what they look for.
+// handlerContext is the context of one handler call. Creating a standard context
+// with a deadline and a cause takes longer than a submit, receive and ack on an
+// in-memory queue. So this type creates one only when the handler first uses its
+// context, and then forwards every method to it. Forwarding Value is what makes
+// context.Cause and derived contexts work.
 //
 // It is never reused, because a handler may keep it.
 type handlerContext struct {
@@ -36,13 +37,14 @@ func (c *handlerContext) String() string { return "worker handler context" }
 
 func (c *handlerContext) build() *builtContext {
 	c.once.Do(func() {
-		parent, cancel := context.WithCancelCause(c.pool.work)
+		parent, cancel := context.WithCancelCause(c.pool.handling)
 		ctx, stopTimer := context.WithDeadline(parent, c.deadline)
 		c.built.Store(&builtContext{ctx, func(cause error) {
 			cancel(cause)
 			stopTimer()
 		}})
-		// This stores and then loads, and end does the reverse: one sees the other.
+		// This stores built and then loads returned, and end does the reverse. So if
+		// they race, at least one of them cancels the context.
 		if c.returned.Load() {
 			cancel(nil)
 		}
@@ -58,7 +60,7 @@ func (c *handlerContext) end() {
 	}
 }
 
-// withoutDeadline hides a context's deadline, though not its end. A
+// withoutDeadline hides a context's deadline, but still ends with it. A
 // rate.Limiter fails at once if it sees a deadline before its next token.
 type withoutDeadline struct{ context.Context }
 

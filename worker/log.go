@@ -33,7 +33,7 @@ func (l *logger) payment(level slog.Level, text string, m *payq.Message, attrs .
 }
 
 func (l *logger) failure(m *payq.Message, r *result) {
-	attrs := []slog.Attr{slog.String("action", r.verb.String()), slog.Duration("delay", r.delay), slog.String("type", r.kind)}
+	attrs := []slog.Attr{slog.String("action", r.verb.String()), slog.Duration("delay", r.delay), slog.String("type", r.typeName)}
 	switch {
 	case r.stack != "":
 		l.payment(slog.LevelError, "handler panicked", m, append(attrs, slog.String("stack", r.stack))...)
@@ -59,8 +59,9 @@ func (l *logger) notSettled(m *payq.Message, r *result, err error, retried bool)
 	l.payment(level, text, m, slog.String("action", r.verb.String()), slog.Any("error", err))
 }
 
-// renewalsEnded reports the last renewal's error, unless a handler that settled
-// its payment, or the end of Run, explains it.
+// renewalsEnded logs the last renewal's error. It leaves out the two that are
+// normal: a stale receipt after the handler has settled its own payment, and the
+// cancellation at the end of Run.
 func (l *logger) renewalsEnded(id string, err error) {
 	if err != nil && !errors.Is(err, payq.ErrStaleReceipt) && !errors.Is(err, context.Canceled) {
 		l.out.LogAttrs(l.ctx, slog.LevelWarn, "lease not renewed", slog.String("id", id), slog.Any("error", err))
@@ -82,7 +83,7 @@ func (l *logger) outage(err error) {
 // stackTrace lists the callers without the argument words that debug.Stack
 // prints, which can be bytes of a payment.
 func stackTrace() string {
-	const ownFrames = 4 // Callers, stackTrace, resultOfCrash and the deferred call
+	const ownFrames = 4 // Callers, stackTrace, resultOfPanic and the deferred call
 	var callers [64]uintptr
 	frames := runtime.CallersFrames(callers[:runtime.Callers(ownFrames, callers[:])])
 	var trace strings.Builder

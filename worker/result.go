@@ -70,36 +70,39 @@ func (i *instruction) Error() string {
 
 // result is how a handler ended, and what is to be done about it.
 type result struct {
-	verb    verb
-	delay   time.Duration
-	backOff bool   // the delay is still to come from Config.Backoff
-	reason  string // may quote the Body, so it goes to the queue and never to the log
-	kind    string // the type of the error or panic value, which is safe to log
-	stack   string // of a panic or a Goexit
+	verb       verb
+	delay      time.Duration
+	useBackoff bool   // the delay is still to come from Config.Backoff
+	reason     string // may quote the Body, so it goes to the queue and never to the log
+	typeName   string // the type of the error or panic value, which is safe to log
+	stack      string // of a panic or a Goexit
 }
 
 // resultOf interprets a handler's error. It calls that error's methods, so it
 // can panic as the handler can.
 func resultOf(err error) result {
+	if err == nil {
+		return result{verb: verbAck}
+	}
 	if errors.Is(err, ErrSettled) {
 		return result{verb: verbNone}
 	}
-	r := result{verb: verbNack, backOff: true, reason: err.Error(), kind: fmt.Sprintf("%T", rootCause(err))}
+	r := result{verb: verbNack, useBackoff: true, reason: err.Error(), typeName: fmt.Sprintf("%T", rootCause(err))}
 	var i *instruction
 	if errors.As(err, &i) {
-		r.verb, r.delay, r.backOff = i.verb, i.delay, false
+		r.verb, r.delay, r.useBackoff = i.verb, i.delay, false
 	}
 	return r
 }
 
-// resultOfCrash interprets what recover returned, which is nil after a Goexit.
+// resultOfPanic interprets what recover returned, which is nil after a Goexit.
 // It must run in the deferred call, while the handler's frames are on the stack.
-func resultOfCrash(value any) result {
-	r := result{verb: verbNack, backOff: true, stack: stackTrace()}
+func resultOfPanic(value any) result {
+	r := result{verb: verbNack, useBackoff: true, stack: stackTrace()}
 	if value == nil {
-		r.reason, r.kind = "the handler called runtime.Goexit", "runtime.Goexit"
+		r.reason, r.typeName = "the handler called runtime.Goexit", "runtime.Goexit"
 	} else {
-		r.reason, r.kind = fmt.Sprintf("panic: %v", value), fmt.Sprintf("%T", value)
+		r.reason, r.typeName = fmt.Sprintf("panic: %v", value), fmt.Sprintf("%T", value)
 	}
 	return r
 }

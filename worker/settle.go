@@ -11,21 +11,23 @@ import (
 )
 
 const (
-	// A result is offered for one lease length, after which the receipt is stale,
-	// but for at least this long, so that a short lease doesn't cut a call off.
+	// Settling is tried for one lease length, after which the receipt is stale. This
+	// is the minimum, so that a short lease doesn't interrupt a slow call.
 	minSettleTime = 5 * time.Second
-	// How much longer than needed a settleContext lasts, and so how long it can be reused.
+	// A settleContext lasts this much longer than needed, so that the payments of
+	// the next second can reuse it.
 	settleSlack = time.Second
 )
 
-// decide completes the result of a handler that neither succeeded nor settled its payment.
-func (p *pool) decide(m *payq.Message, r *result) {
+// planRetry sets the final verb and delay for a handler that neither succeeded nor
+// settled its payment, and logs a failure.
+func (p *pool) planRetry(m *payq.Message, r *result) {
 	failed := r.verb != verbPostpone
 	switch {
-	case p.work.Err() != nil:
+	case p.handling.Err() != nil:
 		// The failure may be the shutdown's doing, so it must not count.
 		r.verb = verbPostpone
-	case r.backOff:
+	case r.useBackoff:
 		r.delay = p.cfg.Backoff(m.Deliveries)
 	}
 	r.delay = min(max(r.delay, 0), spec.MaxDuration)
@@ -37,27 +39,27 @@ func (p *pool) decide(m *payq.Message, r *result) {
 // settle records r for s.message, whose handler ended at about the given time.
 func (s *slot) settle(r *result, ended time.Time) {
 	p, m := s.pool, &s.message
-	ctx := s.settling.until(p.detached, ended.Add(max(s.length, minSettleTime)))
-	err := p.offer(ctx, m, r)
+	ctx := s.settling.until(p.detached, ended.Add(max(s.leaseLength, minSettleTime)))
+	err := p.sendResult(ctx, m, r)
 	if err == nil {
 		return
 	}
 
 	retried := errors.Is(err, payq.ErrUnavailable)
 	if retried {
-		patience, cancel := context.WithDeadline(p.work, s.settling.deadline)
+		retrying, cancel := context.WithDeadline(p.handling, s.settling.deadline)
 		defer cancel()
-		err = heartbeat.Retry(patience, err, func() error { return p.offer(ctx, m, r) })
+		err = heartbeat.Retry(retrying, err, func() error { return p.sendResult(ctx, m, r) })
 	}
 	if heartbeat.IsFinal(err) {
-		p.fail(err)
+		p.stopWithError(err)
 	}
 	if err != nil {
 		p.log.notSettled(m, r, err, retried)
 	}
 }
 
-func (p *pool) offer(ctx context.Context, m *payq.Message, r *result) error {
+func (p *pool) sendResult(ctx context.Context, m *payq.Message, r *result) error {
 	switch r.verb {
 	case verbAck:
 		return p.queue.Ack(ctx, m.ID, m.Receipt)

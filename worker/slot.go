@@ -12,38 +12,38 @@ import (
 // slot handles one payment at a time.
 //
 // Most handlers return long before their lease needs renewing, so a slot doesn't
-// set a timer for each. It leaves one alarm running, which looks at whichever
-// payment is current when it rings. A payment that is handled quickly then costs
+// set a timer for each. It leaves one timer running, which looks at whichever
+// payment is current when it fires. A payment that is handled quickly then costs
 // one clock read and one allocation, its context.
 type slot struct {
 	pool *pool
 
 	// These belong to the slot's goroutine.
-	message  payq.Message
-	started  time.Time     // when the current handler was called
-	length   time.Duration // of a lease
-	lapses   int           // payments in a row that came too late to start
-	settling settleContext
+	message     payq.Message
+	started     time.Time     // when the current handler was called
+	leaseLength time.Duration // of a renewal
+	lateInARow  int           // payments in a row that came too late to start
+	settling    settleContext
 
-	mu      sync.Mutex
-	current *handlerContext // nil between handlers
-	lease   heartbeat.Lease // current's first term
-	renewed bool            // current's renewals have begun
-	alarm   *time.Timer
-	ringsAt time.Time // zero when the alarm is off
+	mu           sync.Mutex
+	current      *handlerContext // nil between handlers
+	lease        heartbeat.Lease // as it was received
+	renewing     bool            // current's renewals have begun
+	renewalTimer *time.Timer
+	timerDue     time.Time // zero when the timer is stopped
 }
 
 // serve is the slot's goroutine.
 func (s *slot) serve() {
-	for s.pool.next(&s.message) {
+	for s.pool.awaitPayment(&s.message) {
 		s.handle()
 		s.message = payq.Message{} // an idle slot must not keep a Body alive
 	}
 	s.settling.release()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.alarm != nil {
-		s.alarm.Stop()
+	if s.renewalTimer != nil {
+		s.renewalTimer.Stop()
 	}
 }
 
@@ -52,40 +52,43 @@ func (s *slot) handle() {
 	p, m := s.pool, &s.message
 	left := time.Until(m.Deadline)
 	s.started = m.Deadline.Add(-left)
-	s.length = p.leaseLength(left)
-	if left <= 0 || p.work.Err() != nil {
-		s.giveBack()
+	s.leaseLength = p.estimateLeaseLength(left)
+	if left <= 0 || p.handling.Err() != nil {
+		s.postponeUnstarted()
 		return
 	}
-	s.lapses = 0
+	s.lateInARow = 0
 
 	ctx := &handlerContext{pool: p, deadline: s.started.Add(p.cfg.Timeout)}
-	s.begin(ctx)
+	s.startTracking(ctx)
 	var r result
-	exiting := true
+	inGoexit := true
 	defer func() {
-		s.finish(ctx, &r)
-		if exiting { // nothing stops a Goexit, so the slot moves to a new goroutine
+		s.finishAndSettle(ctx, &r)
+		if inGoexit { // nothing stops a Goexit, so the slot moves to a new goroutine
 			p.slots.Go(s.serve)
 		}
 	}()
 	s.call(ctx, &r)
-	exiting = false
+	inGoexit = false
 }
 
-// giveBack returns a payment that came too late to start. If its lease ran out, the
-// queue has counted the delivery. Once is a pause, but a lease too short ever to
-// arrive would turn the whole backlog into dead letters, so the slot then slows down.
-func (s *slot) giveBack() {
+// postponeUnstarted hands back a payment that arrived too late to start. If its lease
+// ran out, the queue has already counted the attempt. One such payment may mean that
+// the process was paused. Several in a row mean that the lease is shorter than a
+// receive takes, so the slot slows down, or the whole backlog would become dead letters.
+func (s *slot) postponeUnstarted() {
 	s.pool.log.notStarted(&s.message)
 	s.settle(&result{verb: verbPostpone}, s.started)
-	if s.lapses++; s.lapses > 1 {
-		heartbeat.Pause(s.pool.intake, s.lapses-1)
+	s.lateInARow++
+	if s.lateInARow > 1 {
+		heartbeat.Pause(s.pool.intake, s.lateInARow-1)
 	}
 }
 
-// leaseLength returns the length of a renewal, given how long a new lease has left.
-func (p *pool) leaseLength(left time.Duration) time.Duration {
+// estimateLeaseLength returns the length of a renewal. Without Config.Visibility it
+// learns that from the time that new leases have left.
+func (p *pool) estimateLeaseLength(left time.Duration) time.Duration {
 	if p.cfg.Visibility > 0 {
 		return p.cfg.Visibility
 	}
@@ -100,46 +103,43 @@ func (p *pool) leaseLength(left time.Duration) time.Duration {
 
 // call runs the handler and stores its result in r.
 func (s *slot) call(ctx context.Context, r *result) {
-	crashed := true
+	panicked := true
 	defer func() {
-		if crashed {
-			*r = resultOfCrash(recover())
+		if panicked {
+			*r = resultOfPanic(recover())
 		}
 	}()
-	if err := s.pool.handler(ctx, s.message); err != nil {
-		*r = resultOf(err)
-	} else {
-		r.verb = verbAck
-	}
-	crashed = false
+	*r = resultOf(s.pool.handler(ctx, s.message))
+	panicked = false
 }
 
-// begin makes ctx current, and sees that the alarm rings by its first renewal.
-func (s *slot) begin(ctx *handlerContext) {
+// startTracking makes ctx current, and makes sure that the timer fires no later than
+// its first renewal is due.
+func (s *slot) startTracking(ctx *handlerContext) {
 	m := &s.message
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.current, s.renewed = ctx, false
-	s.lease = heartbeat.Lease{ID: m.ID, Receipt: m.Receipt, Length: s.length, Deadline: m.Deadline}
-	if due := s.firstRenewal(); s.ringsAt.IsZero() || due.Before(s.ringsAt) {
-		s.setAlarm(due)
+	s.current, s.renewing = ctx, false
+	s.lease = heartbeat.Lease{ID: m.ID, Receipt: m.Receipt, Length: s.leaseLength, Deadline: m.Deadline}
+	if due := s.firstRenewal(); s.timerDue.IsZero() || due.Before(s.timerDue) {
+		s.setTimer(due)
 	}
 }
 
-// finish ends ctx, and with it the renewals, and settles the payment.
-func (s *slot) finish(ctx *handlerContext, r *result) {
+// finishAndSettle ends ctx, and with it the renewals, and settles the payment.
+func (s *slot) finishAndSettle(ctx *handlerContext, r *result) {
 	s.mu.Lock()
 	s.current = nil
-	slow := s.renewed
+	slow := s.renewing
 	s.mu.Unlock()
 	ctx.end()
 
-	ended := s.started // near enough, if no renewal fell due
+	ended := s.started // saves a clock read, and is close enough if no renewal was due
 	if slow || r.verb != verbAck {
 		ended = time.Now()
 	}
 	if r.verb != verbAck && r.verb != verbNone {
-		s.pool.decide(&s.message, r)
+		s.pool.planRetry(&s.message, r)
 	}
 	s.settle(r, ended)
 }
@@ -147,29 +147,29 @@ func (s *slot) finish(ctx *handlerContext, r *result) {
 // firstRenewal needs s.mu.
 func (s *slot) firstRenewal() time.Time { return s.lease.Deadline.Add(-s.lease.Margin()) }
 
-// setAlarm needs s.mu.
-func (s *slot) setAlarm(at time.Time) {
-	s.ringsAt = at
-	if s.alarm == nil {
-		s.alarm = time.AfterFunc(time.Until(at), s.ring)
+// setTimer needs s.mu.
+func (s *slot) setTimer(at time.Time) {
+	s.timerDue = at
+	if s.renewalTimer == nil {
+		s.renewalTimer = time.AfterFunc(time.Until(at), s.onTimer)
 	} else {
-		s.alarm.Reset(time.Until(at))
+		s.renewalTimer.Reset(time.Until(at))
 	}
 }
 
-// ring starts the current payment's renewals if they are due, and otherwise waits again.
-func (s *slot) ring() {
+// onTimer starts the current payment's renewals if they are due, and otherwise waits again.
+func (s *slot) onTimer() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.ringsAt = time.Time{}
-	if s.current == nil || s.renewed {
+	s.timerDue = time.Time{}
+	if s.current == nil || s.renewing {
 		return
 	}
 	if due := s.firstRenewal(); time.Until(due) > 0 {
-		s.setAlarm(due)
+		s.setTimer(due)
 		return
 	}
-	s.renewed = true
+	s.renewing = true
 	ctx, lease := s.current, s.lease
 	s.pool.renewals.Go(func() { s.pool.renew(ctx.build(), lease) })
 }
@@ -178,9 +178,9 @@ func (s *slot) ring() {
 // it, since a renewal can be blocked by the handler's own transaction.
 func (p *pool) renew(ctx *builtContext, lease heartbeat.Lease) {
 	// A loss isn't logged here: a handler that settles its own payment causes one.
-	err := lease.Keep(p.work, p.queue, ctx.Done(), func() { ctx.cancel(ErrLeaseLost) })
+	err := lease.Keep(p.handling, p.queue, ctx.Done(), func() { ctx.cancel(ErrLeaseLost) })
 	if heartbeat.IsFinal(err) {
-		p.fail(err)
+		p.stopWithError(err)
 	}
 	p.log.renewalsEnded(lease.ID, err)
 }

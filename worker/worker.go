@@ -71,7 +71,7 @@ func Run(ctx context.Context, q Queue, h Handler, cfg Config) error {
 		return err
 	}
 	p := newPool(ctx, q, h, cfg.withDefaults())
-	p.grow()
+	p.startSlot()
 	<-p.intake.Done()
 	return p.drain()
 }
@@ -86,13 +86,13 @@ type pool struct {
 	log     logger
 
 	// Three contexts with the caller's values, in the order in which they end.
-	intake     context.Context // ends when no more payments are to be taken
-	stopIntake context.CancelFunc
-	work       context.Context // ends when the running handlers are given up
-	abandon    context.CancelCauseFunc
-	detached   context.Context // never ends
+	intake         context.Context // ends when no more payments are to be taken
+	stopIntake     context.CancelFunc
+	handling       context.Context // the parent of the handlers' contexts; ends at ShutdownTimeout
+	cancelHandlers context.CancelCauseFunc
+	detached       context.Context // never ends
 
-	turn chan struct{} // held by the one slot that may ask the limiter
+	limiterTurn chan struct{} // held by the one slot that may ask the limiter
 
 	slots    sync.WaitGroup
 	renewals sync.WaitGroup
@@ -105,31 +105,31 @@ type pool struct {
 
 func newPool(ctx context.Context, q Queue, h Handler, cfg Config) *pool {
 	p := &pool{
-		queue:    q,
-		handler:  h,
-		cfg:      cfg,
-		options:  []payq.ReceiveOption{payq.WithOwner(cfg.Name)},
-		detached: context.WithoutCancel(ctx),
-		turn:     make(chan struct{}, 1),
+		queue:       q,
+		handler:     h,
+		cfg:         cfg,
+		options:     []payq.ReceiveOption{payq.WithOwner(cfg.Name)},
+		detached:    context.WithoutCancel(ctx),
+		limiterTurn: make(chan struct{}, 1),
 	}
 	if cfg.Visibility > 0 {
 		p.options = append(p.options, payq.WithVisibility(cfg.Visibility))
 	}
 	p.log.ctx, p.log.out = p.detached, cfg.Logger.With("worker", cfg.Name)
 	p.intake, p.stopIntake = context.WithCancel(ctx)
-	p.work, p.abandon = context.WithCancelCause(p.detached)
+	p.handling, p.cancelHandlers = context.WithCancelCause(p.detached)
 	return p
 }
 
-// grow starts another slot, if Concurrency allows one.
-func (p *pool) grow() {
-	if p.size.Add(1) <= int64(p.cfg.Concurrency) {
+// startSlot starts another slot, if Concurrency allows one.
+func (p *pool) startSlot() {
+	if size := p.size.Add(1); size <= int64(p.cfg.Concurrency) {
 		p.slots.Go((&slot{pool: p}).serve)
 	}
 }
 
-// fail stops the intake. Run returns the first such error.
-func (p *pool) fail(err error) {
+// stopWithError stops the intake. Run returns the first such error.
+func (p *pool) stopWithError(err error) {
 	p.failure.CompareAndSwap(nil, &err)
 	p.stopIntake()
 }
@@ -139,7 +139,7 @@ func (p *pool) drain() error {
 	drained := make(chan struct{})
 	go func() {
 		p.slots.Wait()
-		p.abandon(nil) // only renewals that outlived their handlers are left
+		p.cancelHandlers(nil) // only renewals that outlived their handlers are left
 		p.renewals.Wait()
 		close(drained)
 	}()
@@ -151,7 +151,7 @@ func (p *pool) drain() error {
 	case <-drained:
 	case <-timeout.C:
 		late = errShutdownTimeout
-		p.abandon(late)
+		p.cancelHandlers(late)
 	}
 
 	failure := p.failure.Load()

@@ -29,7 +29,8 @@ const stopTimeout = 20 * time.Second
 func main() {
 	opts := parseFlags()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	// A later signal kills the process, but not an echo of the first, such as timeout(1) sends.
+	// A second signal kills the process. It must come a second after the first,
+	// because tools such as timeout(1) send one signal twice.
 	context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, stop) })
 	if err := run(ctx, opts); err != nil {
 		fmt.Fprintln(os.Stderr, "checkout:", err)
@@ -67,9 +68,9 @@ func run(ctx context.Context, opts options) (err error) {
 	group.Go(func() error {
 		<-ctx.Done()
 		slog.Info("stopping")
-		patience, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
+		stopCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
 		defer cancel()
-		return server.Shutdown(patience)
+		return server.Shutdown(stopCtx)
 	})
 	group.Go(func() error {
 		return worker.Run(ctx, q, charger(newProvider(opts.latency, opts.flakiness)), worker.Config{

@@ -23,23 +23,23 @@ type Lease struct {
 	Length   time.Duration // of each renewal
 	Deadline time.Time     // never later than the queue's
 
-	Renewed func(deadline time.Time) // told of each new deadline, unless nil
+	Renewed func(deadline time.Time) // called with each new deadline, unless nil
 }
 
 // Margin is how long before its deadline a lease is renewed. Renewing after
 // one third leaves the other two for retries.
 func (l *Lease) Margin() time.Duration { return l.Length - max(l.Length/3, 1) }
 
-// Keep renews the lease until stop is closed, which lost must bring about.
-// It calls lost, perhaps twice and from another goroutine, when the queue refuses
-// the receipt or the deadline passes. It returns the error of the last renewal.
+// Keep renews the lease until stop is closed. It calls lost when the queue refuses
+// the receipt or the deadline passes. lost must cause stop to be closed, and may be
+// called twice and from another goroutine. Keep returns the error of the last renewal.
 //
 // A renewal under way is bounded by ctx and the deadline, but not by stop:
 // interrupting a database call costs its connection.
 func (l Lease) Keep(ctx context.Context, q Renewer, stop <-chan struct{}, lost func()) error {
-	// A timer of its own, so that a renewal which hangs can't delay the news.
-	lapse := time.AfterFunc(time.Until(l.Deadline), lost)
-	defer lapse.Stop()
+	// The deadline has its own timer, so that a renewal which hangs can't delay lost.
+	expiry := time.AfterFunc(time.Until(l.Deadline), lost)
+	defer expiry.Stop()
 
 	var err error
 	failures := 0
@@ -50,15 +50,16 @@ func (l Lease) Keep(ctx context.Context, q Renewer, stop <-chan struct{}, lost f
 			lost()
 			break
 		}
-		switch err = l.renew(ctx, q); {
+		err = l.renew(ctx, q)
+		switch {
 		case err == nil:
-			// The queue read its clock some time after sent, so this errs early.
+			// The queue read its clock some time after sent, so the real deadline is no earlier.
 			l.Deadline = sent.Add(l.Length)
 			if l.Renewed != nil {
 				l.Renewed(l.Deadline)
 			}
 			left := time.Until(l.Deadline)
-			lapse.Reset(left)
+			expiry.Reset(left)
 			failures, pause = 0, left-l.Margin()
 		case errors.Is(err, payq.ErrStaleReceipt) || IsFinal(err):
 			lost()

@@ -33,7 +33,7 @@ func Backoff(base, limit time.Duration, failures int) time.Duration {
 // the result is ErrUnavailable and ctx is alive. It returns the last result.
 func Retry(ctx context.Context, err error, call func() error) error {
 	for failures := 1; errors.Is(err, payq.ErrUnavailable); failures++ {
-		if !Pause(ctx, failures) {
+		if alive := Pause(ctx, failures); !alive {
 			break
 		}
 		err = call()

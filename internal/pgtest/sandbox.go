@@ -27,8 +27,8 @@ const (
 )
 
 // A sandbox is a temporary directory and the processes that work in it. Its
-// watchdog removes both when lifeline is closed, be it by close or by the death
-// of this process, so that there is only one way of cleaning up.
+// watchdog, a shell, removes both when its standard input (lifeline) is closed.
+// Both close and the death of this process do that, so there is only one cleanup path.
 type sandbox struct {
 	dir      string
 	uid, gid int // the owner of its files and processes
@@ -44,11 +44,11 @@ func (b *sandbox) writeFile(path, text string) error {
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		return err
 	}
-	return b.own(path)
+	return b.chown(path)
 }
 
-// own hands a file that root made to the sandbox's user.
-func (b *sandbox) own(path string) error {
+// chown hands a file that root made to the sandbox's user.
+func (b *sandbox) chown(path string) error {
 	if b.uid == os.Geteuid() {
 		return nil
 	}
@@ -97,7 +97,7 @@ func (b *sandbox) launch(ready func(pid int) bool, program string, args ...strin
 	}
 	d := &daemon{process: cmd.Process}
 	err = await("it to accept connections", func() (bool, error) {
-		if d.exited() {
+		if d.pollExit() {
 			return false, errExited
 		}
 		return ready(d.process.Pid), nil
@@ -138,13 +138,13 @@ type daemon struct {
 
 // stop signals the process and waits for its end.
 func (d *daemon) stop(signal syscall.Signal) error {
-	if d.exited() {
+	if d.pollExit() {
 		return nil
 	}
 	if err := d.process.Signal(signal); err != nil && !errors.Is(err, os.ErrProcessDone) {
 		return err
 	}
-	return await("a process to end", func() (bool, error) { return d.exited(), nil })
+	return await("a process to end", func() (bool, error) { return d.pollExit(), nil })
 }
 
 func await(what string, done func() (bool, error)) error {

@@ -20,6 +20,6 @@ func newSandbox() (*sandbox, error) { return nil, checkPlatform() }
 
 func (*sandbox) processAttributes() *syscall.SysProcAttr { return nil }
 
-func (d *daemon) exited() bool { return d.reaped }
+func (d *daemon) pollExit() bool { return d.reaped }
 
 func (*daemon) killTree() error { return checkPlatform() }

@@ -59,7 +59,7 @@ func newSandbox() (*sandbox, error) {
 	}
 	b := &sandbox{dir: dir, uid: uid, gid: gid, watchdog: watchdog, lifeline: lifeline}
 	if err = os.Mkdir(dir, 0o700); err == nil {
-		err = b.own(dir)
+		err = b.chown(dir)
 	}
 	if err != nil {
 		return nil, errors.Join(err, b.close())
@@ -91,7 +91,8 @@ func (b *sandbox) processAttributes() *syscall.SysProcAttr {
 	return attr
 }
 
-func (d *daemon) exited() bool {
+// pollExit reports whether the process has exited, and reaps it if so.
+func (d *daemon) pollExit() bool {
 	if d.reaped {
 		return true
 	}
@@ -105,7 +106,7 @@ func (d *daemon) exited() bool {
 
 // killTree kills the process and its children, and waits until none runs.
 func (d *daemon) killTree() error {
-	if d.exited() {
+	if d.pollExit() {
 		return nil
 	}
 	// A stopped parent starts no children and reaps none, so their ids stay theirs.

@@ -246,7 +246,7 @@ func (s *Server) set(changes Settings) error {
 		return errors.Join(err, s.writeSettings(s.settings))
 	}
 	s.settings = settings
-	if s.postmaster.exited() {
+	if s.postmaster.pollExit() {
 		return nil
 	}
 	return s.postmaster.process.Signal(syscall.SIGHUP)
@@ -268,7 +268,7 @@ func (s *Server) writeSettings(settings Settings) error {
 }
 
 func (s *Server) query(sql string) (string, error) {
-	if s.postmaster.exited() {
+	if s.postmaster.pollExit() {
 		return "", errStopped
 	}
 	return s.box.run(s.program("psql"), "--dbname", s.conninfo(), "--no-psqlrc", "--no-password",

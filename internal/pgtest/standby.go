@@ -24,7 +24,7 @@ const (
 func (s *Server) StartStandby(mode Replication) (*Server, error) {
 	var standby *Server
 	err := s.locked("start a standby", func() error {
-		if s.postmaster.exited() {
+		if s.postmaster.pollExit() {
 			return errStopped
 		}
 		// The primary knows a standby by its cluster_name.
