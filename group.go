@@ -115,11 +115,11 @@ type groupLock struct {
 	newHead *member // the result of shard.finish
 }
 
-// lockStripeOrRetry makes sure that the stripe of e's group is held, if e isn't nil
-// and has a group. It is called, and returns, with s locked. If it had to unlock s to
+// lockStripeOrRetry makes sure that the stripe of e's group is held, if e has a
+// group. It is called, and returns, with s locked. If it had to unlock s to
 // keep the lock order, it returns true, and the caller must find the payment again.
 func (l *groupLock) lockStripeOrRetry(s *shard, e *entry) (retry bool) {
-	if e == nil || e.member == nil {
+	if e.member == nil {
 		return false
 	}
 	return l.switchTo(e.member.stripe, s)

@@ -41,7 +41,7 @@ func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.
 	r.firstDeadline = min(r.firstDeadline, deadline)
 
 	s.leaveState(e)
-	e.setGeneration(s.generation)
+	e.setGeneration(s.generation) // overwrites readyPosition, with which it shares a field
 	e.delivered = true
 	e.lastAttempt = s.q.cfg.MaxDeliveries > 0 && int(e.deliveries) >= s.q.cfg.MaxDeliveries
 	if r.Owner != "" || e.extras != nil {
@@ -66,7 +66,7 @@ func (q *Queue) issuerOf(r Receipt) *shard {
 // locking the shard. It compares the deadline itself, so a lease is over on time
 // even if its timer hasn't fired yet.
 func (s *shard) liveLease(id string, r Receipt, now instant) *entry {
-	e := s.slab.find(r.slot())
+	e := s.slab.find(r.slot()) // nil if there is no such slot
 	if e == nil || e.state != StateInFlight || e.generation() != r.Generation() || now >= e.at || e.id != id {
 		return nil
 	}
@@ -74,8 +74,11 @@ func (s *shard) liveLease(id string, r Receipt, now instant) *entry {
 }
 
 // ack locks the shard, and completes the payment if r is the receipt of its live
-// lease. It fires no timers, so a mass expiry can't make it late. An ack within a
-// batch goes on after Close has begun, because Close waits for the whole batch.
+// lease. It fires no timers, so a mass expiry can't make it late. Its callers, Ack and
+// AckBatch, then wait for the journal's sync.
+//
+// A queue stops when it is closed or its journal fails. An ack within a batch goes on
+// even so: Close waits for the whole batch, and AckBatch reports a failed journal.
 func (q *Queue) ack(id string, r Receipt, inBatch bool) (err error) {
 	s := q.issuerOf(r)
 	if s == nil {
@@ -87,10 +90,16 @@ func (q *Queue) ack(id string, r Receipt, inBatch bool) (err error) {
 		now   instant
 	)
 	s.mu.Lock()
+	// A payment with a group needs the group's stripe too. If the shard has to be
+	// unlocked to get that, the receipt is checked again. So from the last check to
+	// finish, the shard stays locked.
 	for retry := true; retry; {
 		now = q.clock.Now()
 		e = s.liveLease(id, r, now)
-		retry = group.lockStripeOrRetry(s, e) // true if it had to unlock the shard for a moment
+		if e == nil {
+			break
+		}
+		retry = group.lockStripeOrRetry(s, e)
 	}
 	if !inBatch {
 		err = q.stoppedErr()
@@ -100,7 +109,7 @@ func (q *Queue) ack(id string, r Receipt, inBatch bool) (err error) {
 		group.newHead = s.finish(e, StateCompleted, now)
 	}
 	s.unlock()
-	group.promoteAndUnlock()
+	group.promoteAndUnlock() // unblocks the group's next payment, which may be in another shard
 	if err == nil && e == nil {
 		return q.refuseReceipt(id)
 	}

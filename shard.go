@@ -2,37 +2,44 @@ package payq
 
 // The engine is in four files. This one holds a shard and the changes of a payment's
 // state. router.go picks shards, lease.go grants and ends leases, and sweeper.go
-// makes time pass.
+// makes time pass. The exported verbs (submit.go, receive.go, settle.go, operate.go)
+// check their arguments, lock a shard, and call the methods here.
+//
+//	submit ─▶ blocked ─▶ delayed ─▶ ready ─▶ in flight ─▶ completed
+//	                        ▲         ▲       │     │
+//	                        └─────────┴─retry─┘     ▼
+//	                                  └──redrive── dead
+//
+// A payment skips blocked and delayed where they don't apply, and a cancel finishes it
+// from any state but in flight. Blocked means that an older payment of its group is
+// unfinished. Only the oldest, the head, can be in another state, and even a dead head
+// holds the rest back. The call that finishes a head promotes the next before it returns.
 //
 // Why no payment is lost: an id always hashes to the same shard, and the shard keeps
 // one entry for it, in exactly one state. A receive only moves the entry from a ready
 // list to the lease heap, and a lease that isn't acknowledged in time moves it back,
-// or makes it a dead letter. Only finish removes an entry, and only an ack or a
-// cancel calls that.
-//
-//	submit ─▶ blocked ─▶ delayed ─▶ ready ─▶ in flight ─▶ completed
-//	          (a submit can start   ▲ ▲       │   │
-//	           in any of the three) │ └───────┘   ▼
-//	                                │  retry     dead
-//	                                └─────────────┘ redrive
-//
-// A retry with a delay passes through delayed, and a cancel finishes a payment from
-// any state but in flight.
+// or makes it a dead letter. Only remove frees an entry, and it is reached only from
+// an ack or a cancel, or from the replay of one.
 //
 // Why none is acknowledged twice: an ack checks the receipt and finishes the payment
 // in one hold of the shard's mutex, so a second ack finds no lease (see liveLease).
 // The finished id stays in the shard's id set, where it refuses a second submit until
 // Config.Retention has passed, which by default is never.
 //
-// Why both still hold after a crash, on a journal: each change appends a record while
-// the shard is locked (the log methods, which do nothing in memory), and the call
-// returns only after it has unlocked and that record is synced (awaitSync). Open
-// replays the records, and ends every restored lease as expired.
+// Why both still hold after a crash, on a journal: each change appends a record to a
+// buffer while the shard is locked. The log methods do that, and do nothing in memory.
+// After unlocking, the exported verb calls awaitSync, which waits until all changes so
+// far are on disk. It does so before a refusal too, such as ErrDuplicate. If the write
+// fails, that wait returns ErrStorage, and so does every later call.
+//
+// Open replays the records, which name ids and not shards, so the number of shards can
+// change. It promotes any head that a crash left blocked, and ends every restored lease
+// as expired, which makes a dead letter of a payment that was on its last attempt.
 //
 // Locks are taken in this order, and never two of one kind:
 //
 //  1. a shard's batchGate, which only Close ever waits for
-//  2. a stripe of the group table (see group.go)
+//  2. a stripe, which is the mutex that guards the order of some groups (see group.go)
 //  3. a shard's mutex
 //  4. the mutex of a wait list, of the sweeper or of the journal
 
@@ -67,7 +74,7 @@ type shard struct {
 	number uint32
 	due    atomic.Int64
 	issuer spec.Issuer // a random UUID that marks the receipts of this shard, in this Queue only
-	ids    idset.Set   // every unfinished and remembered id; only Prefetch may skip the mutex
+	ids    idset.Set   // every unfinished and remembered id, compared whole; only Prefetch may skip the mutex
 	_      cpu.Pad
 
 	mu         sync.Mutex
@@ -76,7 +83,7 @@ type shard struct {
 	counts     [StateDead + 1]int32
 	generation uint64 // of the latest lease
 	counters   counters
-	slab       slab // the storage of the entries
+	slab       slab // stores the entries, which never move, and names each by a slot
 	leases     timerHeap
 	delays     timerHeap
 	timersSet  uint64 // numbers the timers, to order those with equal times
@@ -103,7 +110,8 @@ func newShard(q *Queue, number int) *shard {
 		q:      q,
 		number: uint32(number),
 		issuer: spec.NewIssuer(uuid.New()),
-		// Starting at the wall clock puts a later queue's generations above this one's.
+		// Users pass generations to other systems as fencing tokens. Starting at the
+		// wall clock puts those of a later queue above those of this one.
 		generation: uint64(max(q.clock.Now(), 0)),
 		slab:       slab{maxEmpty: max(sparePages/len(q.shards), 1)},
 		forgetAt:   never,
@@ -114,7 +122,8 @@ func newShard(q *Queue, number int) *shard {
 }
 
 // lockAndFireTimers locks the shard, and ends the leases and delays that are due.
-// It returns the present time, at which no timer of the shard is due.
+// It returns the present time, at which no timer of the shard is due. Times are
+// nanoseconds on a clock that never goes back, and no duration is long enough to overflow.
 func (s *shard) lockAndFireTimers() instant {
 	s.mu.Lock()
 	return s.fireDueTimers()
@@ -148,9 +157,9 @@ func (s *shard) find(id string, now instant) (*entry, State) {
 // has a group, the caller must also hold that group's stripe.
 func (s *shard) accept(sub *submission, p *Payment, now instant) error {
 	if ref := s.ids.Find(sub.hash, p.ID, int64(now)); ref != 0 {
-		return s.refuseRepeat(sub, p, ref)
+		return s.refuseRepeat(sub, p, ref) // only an unknown id has the zero Ref
 	}
-	if sub.skip {
+	if sub.followsRefusal {
 		return spec.Skipped(p.ID, p.Group)
 	}
 	if s.ids.Full(s.slab.used) {
@@ -244,19 +253,19 @@ func (s *shard) leaveState(e *entry) {
 	}
 }
 
-// schedule is enterState for a payment that may be delivered from due on.
-func (s *shard) schedule(e *entry, due, now instant) {
-	if due > now {
-		s.enterState(e, StateDelayed, due)
+// schedule is enterState for a payment that may be delivered from readyAt on.
+func (s *shard) schedule(e *entry, readyAt, now instant) {
+	if readyAt > now {
+		s.enterState(e, StateDelayed, readyAt)
 	} else {
 		s.enterState(e, StateReady, now)
 	}
 }
 
-// requeue moves an entry from its state to ready, or to delayed if it isn't due yet.
-func (s *shard) requeue(e *entry, due, now instant) {
+// requeue moves an entry from its state to ready, or to delayed until readyAt.
+func (s *shard) requeue(e *entry, readyAt, now instant) {
 	s.leaveState(e)
-	s.schedule(e, due, now)
+	s.schedule(e, readyAt, now)
 	s.logUpdate(e)
 }
 

@@ -44,12 +44,12 @@ func (q *Queue) SubmitBatch(ctx context.Context, ps []Payment) error {
 // A submission holds what is worked out about a payment before any lock is taken.
 // It doesn't point to the payment, which would then escape to the heap.
 type submission struct {
-	shard       *shard            // nil if the payment is invalid
-	stripe      *stripe           // nil without a group
-	headers     map[string]string // the queue's own copy
-	fingerprint uint64
-	hash        idset.Hash
-	skip        bool // it follows a refused payment of its group in a batch
+	shard          *shard            // nil if the payment is invalid
+	stripe         *stripe           // nil without a group
+	headers        map[string]string // the queue's own copy
+	fingerprint    uint64
+	hash           idset.Hash
+	followsRefusal bool // an earlier payment of its group was refused in the same batch
 }
 
 // prepare validates p, and fills in sub.
@@ -112,7 +112,7 @@ func (q *Queue) submitWindow(b *batch, first int, ps []Payment) {
 	for i := range ps {
 		group := ps[i].Group
 		if sub := &subs[i]; sub.shard != nil {
-			sub.skip = b.failedGroups[group]
+			sub.followsRefusal = b.failedGroups[group]
 			b.setError(first+i, q.submit(sub, &ps[i], true))
 		}
 		if group != "" && b.errs != nil && spec.HoldsGroup(b.errs[first+i]) {

@@ -9,8 +9,8 @@ import (
 
 // The sweeper is the queue's one goroutine. It fires the timers of leases and delays,
 // so that waiting receivers wake on time. It also frees the memory of forgotten ids,
-// and prepares memory for new ones. No answer depends on it, because a call first
-// fires the timers that could change its answer.
+// and prepares memory for new ones. No answer depends on it, because a call either
+// fires the timers that could change its answer, or checks its own lease's deadline.
 //
 // Its two times are lower bounds. They are lowered at once, but raised only when they
 // are reached. So a steady load writes them about once in a lease's length.
