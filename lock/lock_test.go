@@ -15,13 +15,17 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
 	"github.com/payq/payq/internal/locktest"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/lock"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 const ttl = 9 * time.Second
+
+var lockMethods = []string{"Submit", "Receive", "ChangeVisibility", "Ack"}
 
 var config = payq.Config{Retention: time.Minute}
 
@@ -37,69 +41,28 @@ func newQueue(t *testing.T) *payq.Queue {
 }
 
 func TestInMemory(t *testing.T) {
-	locktest.Run(t, locktest.Backend{FakeClock: true, New: func(t *testing.T) (a, b locktest.Queue) {
+	locktest.Run(t, locktest.Backend{FakeClock: true, New: func(t *testing.T) (a, b backend.Queue) {
 		q := newQueue(t)
 		return q, q
 	}})
 }
 
 func TestOnAJournal(t *testing.T) {
-	locktest.Run(t, locktest.Backend{New: func(t *testing.T) (a, b locktest.Queue) {
+	locktest.Run(t, locktest.Backend{New: func(t *testing.T) (a, b backend.Queue) {
 		q, err := payq.Open(t.TempDir(), config)
 		return closeWithTest(t, q, err), q
 	}})
 }
 
-// flaky is a queue whose calls can fail before they take effect, or after.
-type flaky struct {
-	*payq.Queue
-	mu          sync.Mutex
-	downUntil   time.Time
-	lostAnswers map[string]int // how many are still to be lost, by method
-}
-
-func (f *flaky) goDown(d time.Duration) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.downUntil = time.Now().Add(d)
-}
-
-func (f *flaky) do(method string, call func() error) error {
-	f.mu.Lock()
-	down, lost := time.Now().Before(f.downUntil), f.lostAnswers[method] > 0
-	f.lostAnswers[method]--
-	f.mu.Unlock()
-	if down {
-		return payq.ErrUnavailable
+// goDown makes the queue unavailable for d, to the calls that take, keep and release a lock.
+func goDown(q *queuetest.Faulty, d time.Duration) {
+	for _, method := range lockMethods {
+		q.Inject(method, queuetest.Outage(d))
 	}
-	if err := call(); !lost {
-		return err
-	}
-	return payq.ErrUnavailable
 }
 
-func (f *flaky) Submit(ctx context.Context, p payq.Payment) error {
-	return f.do("Submit", func() error { return f.Queue.Submit(ctx, p) })
-}
-
-func (f *flaky) Receive(ctx context.Context, opts ...payq.ReceiveOption) (m payq.Message, err error) {
-	err = f.do("Receive", func() (err error) {
-		m, err = f.Queue.Receive(ctx, opts...)
-		return err
-	})
-	return m, err
-}
-
-func (f *flaky) Ack(ctx context.Context, id string, r payq.Receipt) error {
-	return f.do("Ack", func() error { return f.Queue.Ack(ctx, id, r) })
-}
-
-func (f *flaky) ChangeVisibility(ctx context.Context, id string, r payq.Receipt, d time.Duration) error {
-	return f.do("ChangeVisibility", func() error { return f.Queue.ChangeVisibility(ctx, id, r, d) })
-}
-
-func bubble(t *testing.T, test func(t *testing.T, q *flaky)) {
-	synctest.Test(t, func(t *testing.T) { test(t, &flaky{Queue: newQueue(t), lostAnswers: map[string]int{}}) })
+func bubble(t *testing.T, test func(t *testing.T, q *queuetest.Faulty)) {
+	synctest.Test(t, func(t *testing.T) { test(t, queuetest.NewFaulty(newQueue(t))) })
 }
 
 func acquire(t *testing.T, q lock.Queue) *lock.Lock {
@@ -108,14 +71,13 @@ func acquire(t *testing.T, q lock.Queue) *lock.Lock {
 	return l
 }
 
-func requireEmpty(t *testing.T, q *flaky) {
-	s, err := q.Stats(t.Context())
-	require.NoError(t, err)
+func requireEmpty(t *testing.T, q *queuetest.Faulty) {
+	s := queuetest.Drive(t, q).MustStats()
 	require.Zero(t, s.Ready+s.Blocked+s.InFlight)
 }
 
 func TestBadArgumentsAreRefusedByName(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 		ctx := t.Context()
 		var noContext context.Context
 		errOf := func(_ *lock.Lock, err error) error { return err }
@@ -139,7 +101,7 @@ func TestBadArgumentsAreRefusedByName(t *testing.T) {
 }
 
 func TestEndedContextTakesNoLock(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 		ctx, cancel := context.WithCancel(t.Context())
 		cancel()
 		_, err := lock.Acquire(ctx, q, "r", ttl)
@@ -149,10 +111,10 @@ func TestEndedContextTakesNoLock(t *testing.T) {
 }
 
 func TestLostAnswersLeaveNothingBehind(t *testing.T) {
-	for _, method := range []string{"Submit", "Receive", "ChangeVisibility", "Ack"} {
+	for _, method := range lockMethods {
 		t.Run(method, func(t *testing.T) {
-			bubble(t, func(t *testing.T, q *flaky) {
-				q.lostAnswers[method] = 1
+			bubble(t, func(t *testing.T, q *queuetest.Faulty) {
+				q.InjectOnce(method, queuetest.LoseReply)
 				l := acquire(t, q)
 				time.Sleep(2 * ttl)
 				require.NoError(t, l.Context().Err())
@@ -164,21 +126,21 @@ func TestLostAnswersLeaveNothingBehind(t *testing.T) {
 }
 
 func TestShortOutagesAreRiddenOut(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
-		q.goDown(time.Minute)
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
+		goDown(q, time.Minute)
 		l := acquire(t, q)
-		q.goDown(ttl - time.Second)
+		goDown(q, ttl-time.Second)
 		time.Sleep(2 * ttl)
 		require.NoError(t, l.Context().Err())
-		q.goDown(time.Second)
+		goDown(q, time.Second)
 		require.NoError(t, l.Release(t.Context()))
 		requireEmpty(t, q)
 	})
 }
 
 func TestGivingUpInAnOutageNamesBothCauses(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
-		q.goDown(time.Hour)
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
+		goDown(q, time.Hour)
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		_, err := lock.Acquire(ctx, q, "r", ttl)
@@ -188,11 +150,11 @@ func TestGivingUpInAnOutageNamesBothCauses(t *testing.T) {
 }
 
 func TestContextEndsTTLAfterTheLastRenewal(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 		start := time.Now()
 		l := acquire(t, q)
 		time.Sleep(ttl/3 + time.Second)
-		q.goDown(2 * ttl)
+		goDown(q, 2*ttl)
 		<-l.Context().Done()
 		require.Equal(t, ttl/3+ttl, time.Since(start))
 		require.ErrorIs(t, context.Cause(l.Context()), payq.ErrStaleReceipt)
@@ -217,12 +179,12 @@ func TestContextHasEndedByTheTimeASuccessorHoldsTheLock(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			bubble(t, func(t *testing.T, q *flaky) {
+			bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 				for range 200 {
 					old := acquire(t, q)
 					time.Sleep(ttl / 2) // past one renewal
-					q.goDown(ttl)
-					successor := acquire(t, q.Queue)
+					goDown(q, ttl)
+					successor := acquire(t, q.Real)
 					assert.True(t, ended(old.Context()))
 					require.NoError(t, successor.Release(t.Context()))
 					require.ErrorIs(t, old.Release(t.Context()), payq.ErrStaleReceipt)
@@ -233,9 +195,9 @@ func TestContextHasEndedByTheTimeASuccessorHoldsTheLock(t *testing.T) {
 }
 
 func TestReleaseOfALostLockSaysSoAndTidiesUp(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 		l := acquire(t, q)
-		q.goDown(ttl)
+		goDown(q, ttl)
 		time.Sleep(ttl + time.Second)
 		for range 2 {
 			require.ErrorIs(t, l.Release(t.Context()), payq.ErrStaleReceipt)
@@ -245,9 +207,9 @@ func TestReleaseOfALostLockSaysSoAndTidiesUp(t *testing.T) {
 }
 
 func TestReleaseThatFailedCanBeTriedAgain(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 		l := acquire(t, q)
-		q.goDown(2 * time.Second)
+		goDown(q, 2*time.Second)
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		require.ErrorIs(t, l.Release(ctx), payq.ErrUnavailable)
@@ -259,7 +221,7 @@ func TestReleaseThatFailedCanBeTriedAgain(t *testing.T) {
 }
 
 func TestConcurrentReleasesAllSucceed(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 		l := acquire(t, q)
 		var wg sync.WaitGroup
 		for range 8 {
@@ -270,22 +232,10 @@ func TestConcurrentReleasesAllSucceed(t *testing.T) {
 	})
 }
 
-// laggard holds the answers of its first receives back for a whole ttl.
-type laggard struct {
-	lock.Queue
-	late int
-}
-
-func (q *laggard) Receive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error) {
-	if q.late--; q.late >= 0 {
-		defer time.Sleep(ttl)
-	}
-	return q.Queue.Receive(ctx, opts...)
-}
-
 func TestLeaseThatRanOutOnItsWayIsNotTakenForTheLock(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
-		l := acquire(t, &laggard{Queue: q, late: 1})
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
+		q.InjectOnce("Receive", queuetest.ReplyAfter(ttl))
+		l := acquire(t, q)
 		require.NoError(t, l.Context().Err())
 		require.NoError(t, l.Release(t.Context()))
 		requireEmpty(t, q)
@@ -293,8 +243,9 @@ func TestLeaseThatRanOutOnItsWayIsNotTakenForTheLock(t *testing.T) {
 }
 
 func TestTTLShorterThanTheQueuesAnswersIsAnError(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
-		_, err := lock.Acquire(t.Context(), &laggard{Queue: q, late: math.MaxInt}, "r", ttl)
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
+		q.Inject("Receive", queuetest.ReplyAfter(ttl))
+		_, err := lock.Acquire(t.Context(), q, "r", ttl)
 		require.ErrorIs(t, err, payq.ErrStaleReceipt)
 		require.ErrorContains(t, err, "ttl of 9s")
 		requireEmpty(t, q)
@@ -302,7 +253,7 @@ func TestTTLShorterThanTheQueuesAnswersIsAnError(t *testing.T) {
 }
 
 func TestClosingTheQueueEndsHoldersAndWaiters(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 		l := acquire(t, q)
 		time.AfterFunc(time.Second, func() { assert.NoError(t, q.Close()) })
 		_, err := lock.Acquire(t.Context(), q, "r", ttl)

@@ -7,33 +7,24 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/lock"
 )
 
-// hooked runs a function before each receive, which is counted from 1.
-type hooked struct {
-	lock.Queue
-	before   func(receive int)
-	receives int
-}
-
-func (q *hooked) Receive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error) {
-	q.receives++
-	q.before(q.receives)
-	return q.Queue.Receive(ctx, opts...)
-}
-
 // giveUpAt has a waiter give up just before its nth receive, after meanwhile has run.
-func giveUpAt(t *testing.T, q lock.Queue, n int, meanwhile func()) {
+func giveUpAt(t *testing.T, q backend.Queue, n int, meanwhile func()) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	_, err := lock.Acquire(ctx, &hooked{Queue: q, before: func(receive int) {
-		if receive == n {
+	faulty := queuetest.NewFaulty(q)
+	faulty.Inject("Receive", func(_ context.Context, call func() error) error {
+		if faulty.Count("Receive") == n {
 			meanwhile()
 			cancel()
 		}
-	}}, "r", ttl)
+		return call()
+	})
+	_, err := lock.Acquire(ctx, faulty, "r", ttl)
 	require.ErrorIs(t, err, context.Canceled)
 }
 
@@ -44,7 +35,7 @@ func takeTurns(t *testing.T, q lock.Queue, n int) {
 }
 
 func TestWaiterWhoseRequestWasUsedAndForgottenLeavesNothing(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 		giveUpAt(t, q, 1, func() {
 			takeTurns(t, q, 1)
 			time.Sleep(3 * config.Retention)
@@ -55,7 +46,7 @@ func TestWaiterWhoseRequestWasUsedAndForgottenLeavesNothing(t *testing.T) {
 }
 
 func TestWaiterThatGivesUpHandsOnAWithdrawalThatItTook(t *testing.T) {
-	bubble(t, func(t *testing.T, q *flaky) {
+	bubble(t, func(t *testing.T, q *queuetest.Faulty) {
 		giveUpAt(t, q, 1, func() { takeTurns(t, q, 1) })
 		takeTurns(t, q, 1) // the withdrawal is now the head
 		giveUpAt(t, q, 2, func() {})

@@ -16,6 +16,7 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/pgtest"
+	"github.com/payq/payq/internal/queuetest"
 )
 
 // The library tries again after a deadlock, so only the server's log would show one.
@@ -24,7 +25,7 @@ func TestOwnCallsNeverDeadlock(t *testing.T) {
 	server := pgtest.New(t, pgtest.Settings{"deadlock_timeout": "5ms"})
 	s := newSiteAt(t, server.URL())
 	var callers sync.WaitGroup
-	var q *Queue
+	var q handle
 	for seed := range uint64(8) {
 		if seed%2 == 0 { // ids are forgotten, and leases run out, all through the test
 			q = s.open(Config{Retention: 20 * time.Millisecond, MaxDeliveries: 3, PollInterval: 5 * time.Millisecond})
@@ -38,14 +39,14 @@ func TestOwnCallsNeverDeadlock(t *testing.T) {
 	}
 	callers.Wait()
 	require.NotContains(t, server.Log(), "deadlock detected")
-	require.NoError(t, audit(q))
-	require.Positive(t, stats(t, q).Acked)
+	require.NoError(t, audit(q.Queue))
+	require.Positive(t, q.MustStats().Acked)
 }
 
 // chaos makes random calls over a few ids and groups.
 type chaos struct {
 	t      *testing.T
-	q      *Queue
+	q      handle
 	random *rand.Rand
 	held   []payq.Message
 }
@@ -121,13 +122,12 @@ func TestBatchesOfTheSameIDsInOppositeOrdersDoNotDeadlock(t *testing.T) {
 	s := newSiteAt(t, server.URL())
 	q := s.open(Config{})
 	// Each batch would take its first id, stop at the middle one, and then want the other's.
-	tx := s.begin(pgx.ReadCommitted)
-	require.NoError(t, q.SubmitTx(ctx, tx, pay("b")))
+	tx := s.submitUncommitted(pgx.ReadCommitted, q, pay("b"))
 	up := start(t, func() error { return q.SubmitBatch(ctx, []payq.Payment{pay("a"), pay("b"), pay("c")}) })
 	down := start(t, func() error { return q.SubmitBatch(ctx, []payq.Payment{pay("c"), pay("b"), pay("a")}) })
 	s.awaitBlocked(2)
 	require.NoError(t, tx.Rollback(ctx))
-	require.NotEqual(t, up.result() == nil, down.result() == nil, "one is accepted whole")
+	require.NotEqual(t, up.Result() == nil, down.Result() == nil, "one is accepted whole")
 	require.NotContains(t, server.Log(), "deadlock detected")
 }
 
@@ -144,34 +144,33 @@ func TestBatchThatLosesADeadlockToACallersTransactionTriesAgain(t *testing.T) {
 	s.awaitBlocked(1)
 	require.NoError(t, q.SubmitTx(ctx, tx, inGroup("g", "g1")))
 	require.NoError(t, tx.Commit(ctx))
-	require.NoError(t, batch.result())
-	require.Equal(t, 2, stats(t, q).Blocked)
+	require.NoError(t, batch.Result())
+	require.Equal(t, 2, q.MustStats().Blocked)
 }
 
 func TestBatchThatWaitsForOneGroupLetsGoOfTheOthers(t *testing.T) {
 	t.Parallel()
 	ctx, s := t.Context(), newSite(t)
 	q := s.open(Config{})
-	submit(t, q, inGroup("a", "a1"), inGroup("z", "z1"))
-	heads := []payq.Message{take(t, q, "a1"), take(t, q, "z1")}
+	q.MustSubmitBatch(inGroup("a", "a1"), inGroup("z", "z1"))
+	heads := []payq.Message{q.Take("a1"), q.Take("z1")}
 	for name, batch := range map[string]func() error{
 		"submit": func() error { return q.SubmitBatch(ctx, []payq.Payment{inGroup("a", "a2"), inGroup("z", "z2")}) },
 		"ack":    func() error { return q.AckBatch(ctx, heads) },
 	} {
-		tx := s.begin(pgx.ReadCommitted)
-		require.NoError(t, q.SubmitTx(ctx, tx, inGroup("z", "locks z for "+name)))
+		tx := s.submitUncommitted(pgx.ReadCommitted, q, inGroup("z", "locks z for "+name))
 		waiting := start(t, batch)
 		s.awaitBlocked(1)
-		require.NoError(t, start(t, func() error { return q.Submit(ctx, inGroup("a", "beside "+name)) }).result())
+		require.NoError(t, start(t, func() error { return q.Submit(ctx, inGroup("a", "beside "+name)) }).Result())
 		require.NoError(t, tx.Commit(ctx))
-		require.NoError(t, waiting.result())
+		require.NoError(t, waiting.Result())
 	}
-	require.NoError(t, audit(q))
+	require.NoError(t, audit(q.Queue))
 }
 
 // inOneRound makes the calls while q's pool is empty, so that they share a transaction.
-func inOneRound[K comparable, R any](t *testing.T, c *combiner[K, R], calls ...func() error) []*pending {
-	var started []*pending
+func inOneRound[K comparable, R any](t *testing.T, c *combiner[K, R], calls ...func() error) []*queuetest.Call {
+	var started []*queuetest.Call
 	for range c.queue.db.pool.Stat().MaxConns() {
 		conn, err := c.queue.db.pool.Acquire(t.Context())
 		require.NoError(t, err)
@@ -194,22 +193,20 @@ func inOneRound[K comparable, R any](t *testing.T, c *combiner[K, R], calls ...f
 
 func TestCallersThatShareATransactionGetTheirOwnAnswers(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{})
-	submit(t, q, pay("old"))
-	m := take(t, q, "old")
+	s, q := newQueue(t)
+	m := q.SubmitAndTake(pay("old"))
 	submitting := func(p payq.Payment) func() error { return func() error { return q.Submit(t.Context(), p) } }
 	calls := inOneRound(t, &q.submits, submitting(inGroup("g", "old")), submitting(inGroup("g", "g1")),
 		submitting(inGroup("g", "g1")), submitting(pay("g1")), submitting(inGroup("g", "g2")))
 	for i, want := range []error{payq.ErrConflict, nil, payq.ErrDuplicate, payq.ErrConflict, nil} {
-		require.ErrorIs(t, calls[i].result(), want, "submit %d", i)
+		require.ErrorIs(t, calls[i].Result(), want, "submit %d", i)
 	}
 	require.Equal(t, 1, s.count("SELECT count(DISTINCT xmin::text) FROM "+s.table("payq_ids")+" WHERE id LIKE 'g_'"))
 
 	acking := func(r payq.Receipt) func() error { return func() error { return q.Ack(t.Context(), m.ID, r) } }
 	calls = inOneRound(t, &q.acks, acking(payq.Receipt{}), acking(m.Receipt), acking(m.Receipt))
 	for i, want := range []error{payq.ErrStaleReceipt, nil, payq.ErrStaleReceipt} {
-		require.ErrorIs(t, calls[i].result(), want, "ack %d", i)
+		require.ErrorIs(t, calls[i].Result(), want, "ack %d", i)
 	}
 }
 
@@ -217,26 +214,24 @@ func TestCallThatWaitsForALockHoldsUpNoOtherInItsTransaction(t *testing.T) {
 	t.Parallel()
 	ctx, s := t.Context(), newSite(t)
 	q := s.open(Config{})
-	submit(t, q, inGroup("g", "g1"), pay("a"))
-	grouped, free := take(t, q, "g1"), take(t, q, "a")
-	tx := s.begin(pgx.ReadCommitted)
-	require.NoError(t, q.SubmitTx(ctx, tx, inGroup("g", "g2")))
+	q.MustSubmitBatch(inGroup("g", "g1"), pay("a"))
+	grouped, free := q.Take("g1"), q.Take("a")
+	tx := s.submitUncommitted(pgx.ReadCommitted, q, inGroup("g", "g2"))
 
 	acks := inOneRound(t, &q.acks,
 		func() error { return q.Ack(ctx, grouped.ID, grouped.Receipt) }, func() error { return q.Ack(ctx, free.ID, free.Receipt) })
-	require.NoError(t, acks[1].result())
+	require.NoError(t, acks[1].Result())
 	s.awaitBlocked(1)
 	require.NoError(t, tx.Rollback(ctx))
-	require.NoError(t, acks[0].result())
+	require.NoError(t, acks[0].Result())
 
-	tx = s.begin(pgx.ReadCommitted)
-	require.NoError(t, q.SubmitTx(ctx, tx, inGroup("g", "g2")))
+	tx = s.submitUncommitted(pgx.ReadCommitted, q, inGroup("g", "g2"))
 	submits := inOneRound(t, &q.submits,
 		func() error { return q.Submit(ctx, inGroup("g", "g3")) }, func() error { return q.Submit(ctx, pay("b")) })
-	require.NoError(t, submits[1].result())
+	require.NoError(t, submits[1].Result())
 	s.awaitBlocked(1)
 	require.NoError(t, tx.Commit(ctx))
-	require.NoError(t, submits[0].result())
+	require.NoError(t, submits[0].Result())
 }
 
 func TestWaitingReceiversHoldNoConnectionAndNoTransaction(t *testing.T) {
@@ -267,7 +262,7 @@ func TestWaitingReceiversHoldNoConnectionAndNoTransaction(t *testing.T) {
 		return q.db.pool.Stat().AcquiredConns() == 0 && s.count(sessions+" AND xact_start IS NOT NULL", s.schema) == 0
 	})
 
-	submit(t, s.open(Config{}), ps...)
+	s.open(Config{}).MustSubmitBatch(ps...)
 	waiting.Wait()
 	require.EqualValues(t, receivers, received.Load())
 }
@@ -276,28 +271,25 @@ func TestEveryWayOfBecomingReadyWakesAnotherHandle(t *testing.T) {
 	t.Parallel()
 	ctx, s := t.Context(), newSite(t)
 	for name, way := range map[string]struct {
-		before, wake func(*Queue, payq.Message) error
-		id           string
+		dead bool // the head is rejected first
+		wake func(handle, payq.Message) error
+		id   string
 	}{
-		"ack":      {nil, func(q *Queue, m payq.Message) error { return q.Ack(ctx, m.ID, m.Receipt) }, "g2"},
-		"nack":     {nil, func(q *Queue, m payq.Message) error { return q.Nack(ctx, m.ID, m.Receipt, moment, "") }, "g1"},
-		"postpone": {nil, func(q *Queue, m payq.Message) error { return q.Postpone(ctx, m.ID, m.Receipt, 0) }, "g1"},
-		"shorten":  {nil, func(q *Queue, m payq.Message) error { return q.ChangeVisibility(ctx, m.ID, m.Receipt, moment) }, "g1"},
-		"redrive":  {reject, func(q *Queue, m payq.Message) error { return q.Redrive(ctx, m.ID) }, "g1"},
-		"cancel":   {reject, func(q *Queue, m payq.Message) error { return errorOf(q.Cancel(ctx, m.ID)) }, "g2"},
+		"ack":      {false, func(q handle, m payq.Message) error { return q.Ack(ctx, m.ID, m.Receipt) }, "g2"},
+		"nack":     {false, func(q handle, m payq.Message) error { return q.Nack(ctx, m.ID, m.Receipt, moment, "") }, "g1"},
+		"postpone": {false, func(q handle, m payq.Message) error { return q.Postpone(ctx, m.ID, m.Receipt, 0) }, "g1"},
+		"shorten":  {false, func(q handle, m payq.Message) error { return q.ChangeVisibility(ctx, m.ID, m.Receipt, moment) }, "g1"},
+		"redrive":  {true, func(q handle, m payq.Message) error { return q.Redrive(ctx, m.ID) }, "g1"},
+		"cancel":   {true, func(q handle, m payq.Message) error { return errorOf(q.Cancel(ctx, m.ID)) }, "g2"},
 	} {
 		q, other := s.open(Config{Name: name}), s.open(Config{Name: name})
-		submit(t, q, inGroup("g", "g1"), inGroup("g", "g2"))
-		m := take(t, q, "g1")
-		if way.before != nil {
-			require.NoError(t, way.before(q, m))
+		q.MustSubmitBatch(inGroup("g", "g1"), inGroup("g", "g2"))
+		m := q.Take("g1")
+		if way.dead {
+			q.MustReject(m, "")
 		}
 		receive := expect(t, other, way.id)
 		require.NoError(t, way.wake(q, m))
-		require.NoError(t, receive.result(), name)
+		require.NoError(t, receive.Result(), name)
 	}
-}
-
-func reject(q *Queue, m payq.Message) error {
-	return q.Reject(context.Background(), m.ID, m.Receipt, "")
 }

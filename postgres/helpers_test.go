@@ -18,6 +18,7 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/pgtest"
+	"github.com/payq/payq/internal/queuetest"
 )
 
 const (
@@ -104,14 +105,33 @@ func emptySite(t *testing.T, url, schema string) *site {
 	return &site{t, url, schema, admin}
 }
 
+// A handle is a queue with the shared test driver's methods beside its own.
+type handle struct {
+	*Queue
+	*queuetest.Driver
+}
+
+// newQueue makes a schema, and opens a handle on it with the usual settings.
+func newQueue(t *testing.T, options ...poolOption) (*site, handle) {
+	t.Helper()
+	s := newSite(t)
+	return s, s.open(Config{}, options...)
+}
+
+// openThroughProxy makes a handle whose connections the test can cut or stall.
+func (s *site) openThroughProxy(cfg Config, options ...poolOption) (handle, *pgtest.Proxy) {
+	proxy := pgtest.NewProxy(s.t, s.url)
+	return s.openOn(newPool(s.t, proxy.URL(), options...), cfg), proxy
+}
+
 // open makes a handle with a pool of its own, as another process would have.
-func (s *site) open(cfg Config, options ...poolOption) *Queue {
+func (s *site) open(cfg Config, options ...poolOption) handle {
 	s.t.Helper()
 	return s.openOn(newPool(s.t, s.url, options...), cfg)
 }
 
 // openOn makes a handle that, unless cfg says otherwise, has long leases and doesn't poll.
-func (s *site) openOn(pool *pgxpool.Pool, cfg Config) *Queue {
+func (s *site) openOn(pool *pgxpool.Pool, cfg Config) handle {
 	s.t.Helper()
 	cfg.Schema = s.schema
 	if cfg.VisibilityTimeout == 0 {
@@ -123,7 +143,7 @@ func (s *site) openOn(pool *pgxpool.Pool, cfg Config) *Queue {
 	q, err := New(s.t.Context(), pool, cfg)
 	require.NoError(s.t, err)
 	s.t.Cleanup(func() { assert.NoError(s.t, q.Close()) })
-	return q
+	return handle{q, queuetest.Drive(s.t, q)}
 }
 
 func (s *site) table(name string) string { return quote(s.schema) + "." + name }
@@ -153,6 +173,14 @@ func (s *site) begin(level pgx.TxIsoLevel) pgx.Tx {
 	return tx
 }
 
+// submitUncommitted submits p in a new transaction, which holds its locks until it ends.
+func (s *site) submitUncommitted(level pgx.TxIsoLevel, q handle, p payq.Payment) pgx.Tx {
+	s.t.Helper()
+	tx := s.begin(level)
+	require.NoError(s.t, q.SubmitTx(s.t.Context(), tx, p))
+	return tx
+}
+
 // awaitBlocked waits until n statements on the schema are waiting for locks.
 func (s *site) awaitBlocked(n int) {
 	s.t.Helper()
@@ -168,94 +196,14 @@ func eventually(t *testing.T, condition func() bool) {
 	}
 }
 
-func pay(id string) payq.Payment { return payq.Payment{ID: id, Amount: 100} }
-
-func inGroup(group, id string) payq.Payment { return payq.Payment{ID: id, Amount: 100, Group: group} }
-
-func series(prefix, group string, n int) []payq.Payment {
-	ps := make([]payq.Payment, n)
-	for i := range ps {
-		ps[i] = inGroup(group, fmt.Sprintf("%s-%06d", prefix, i))
-	}
-	return ps
-}
-
-func submit(t *testing.T, q *Queue, ps ...payq.Payment) {
-	t.Helper()
-	require.NoError(t, q.SubmitBatch(t.Context(), ps))
-}
-
-// take receives id, which must be the next payment.
-func take(t *testing.T, q *Queue, id string, opts ...payq.ReceiveOption) payq.Message {
-	t.Helper()
-	m, err := q.TryReceive(t.Context(), opts...)
-	require.NoError(t, err)
-	require.Equal(t, id, m.ID)
-	return m
-}
-
-func ack(t *testing.T, q *Queue, m payq.Message) {
-	t.Helper()
-	require.NoError(t, q.Ack(t.Context(), m.ID, m.Receipt))
-}
-
-func requireEmpty(t *testing.T, q *Queue) {
-	t.Helper()
-	m, err := q.TryReceive(t.Context())
-	require.ErrorIs(t, err, payq.ErrEmpty, "delivered %q", m.ID)
-}
-
-func requireState(t *testing.T, q *Queue, id string, want payq.State) {
-	t.Helper()
-	status, err := q.Lookup(t.Context(), id)
-	require.NoError(t, err)
-	require.Equal(t, want.String(), status.State.String())
-}
-
-func stats(t *testing.T, q *Queue) payq.Stats {
-	t.Helper()
-	s, err := q.Stats(t.Context())
-	require.NoError(t, err)
-	return s
-}
-
-// pending is a call that runs beside its test.
-type pending struct {
-	t    *testing.T
-	done chan struct{}
-	err  error
-}
-
-func start(t *testing.T, call func() error) *pending {
-	p := &pending{t: t, done: make(chan struct{})}
-	go func() {
-		defer close(p.done)
-		p.err = call()
-	}()
-	return p
-}
-
-func (p *pending) result() error {
-	p.t.Helper()
-	select {
-	case <-p.done:
-	case <-time.After(patience):
-		require.FailNow(p.t, "the call is still waiting")
-	}
-	return p.err
-}
-
-func (p *pending) requireWaiting() {
-	p.t.Helper()
-	select {
-	case <-p.done:
-		require.FailNow(p.t, "the call has returned", "with %v", p.err)
-	case <-time.After(moment):
-	}
-}
+// Short names for what nearly every test uses.
+var (
+	pay, inGroup, series = queuetest.Pay, queuetest.InGroup, queuetest.Series
+	start                = queuetest.Start
+)
 
 // expect starts a receive that must wait, and whose result is nil if it then gets id.
-func expect(t *testing.T, q *Queue, id string) *pending {
+func expect(t *testing.T, q handle, id string) *queuetest.Call {
 	t.Helper()
 	p := start(t, func() error {
 		m, err := q.Receive(t.Context())
@@ -264,6 +212,6 @@ func expect(t *testing.T, q *Queue, id string) *pending {
 		}
 		return err
 	})
-	p.requireWaiting()
+	p.RequireWaiting(moment)
 	return p
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/pgtest"
+	"github.com/payq/payq/internal/queuetest"
 )
 
 func unmigratedSite(t *testing.T) *site { return emptySite(t, pgtest.URL(t), "test "+rand.Text()) }
@@ -28,12 +29,12 @@ func (s *site) tryOpen() error {
 	return q.Close()
 }
 
-func requireACycle(t *testing.T, q *Queue) {
+func requireACycle(t *testing.T, q handle) {
 	t.Helper()
-	submit(t, q, inGroup("g", "g1"), inGroup("g", "g2"))
-	ack(t, q, take(t, q, "g1"))
-	ack(t, q, take(t, q, "g2"))
-	require.Equal(t, 2, stats(t, q).Remembered)
+	q.MustSubmitBatch(inGroup("g", "g1"), inGroup("g", "g2"))
+	q.MustAck(q.Take("g1"))
+	q.MustAck(q.Take("g2"))
+	require.Equal(t, 2, q.MustStats().Remembered)
 }
 
 func TestMigrateAndNewCanBeRepeatedAndRaced(t *testing.T) {
@@ -51,9 +52,9 @@ func TestMigrateAndNewCanBeRepeatedAndRaced(t *testing.T) {
 	}
 	racers.Wait()
 	q := s.open(Config{})
-	submit(t, q, pay("a"))
+	q.MustSubmitBatch(pay("a"))
 	require.NoError(t, Migrate(t.Context(), pool, s.schema))
-	take(t, q, "a")
+	q.Take("a")
 }
 
 func TestFilesRunOneByOneAsAnotherToolWouldRunThem(t *testing.T) {
@@ -131,7 +132,7 @@ func TestRolesNeedNoMoreThanTheDocumentedRights(t *testing.T) {
 	q, err := New(t.Context(), app, Config{})
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, q.Close()) }()
-	requireACycle(t, q)
+	requireACycle(t, handle{q, queuetest.Drive(t, q)})
 
 	_, err = New(t.Context(), newPool(t, s.url, as("nobody")), Config{})
 	require.ErrorContains(t, err, "password")
@@ -161,10 +162,9 @@ func TestSchemaAndQueueNamesStayText(t *testing.T) {
 		requireACycle(t, q)
 
 		receive := expect(t, s.open(cfg), "a")
-		tx := s.begin("")
-		require.NoError(t, q.SubmitTx(t.Context(), tx, pay("a")))
+		tx := s.submitUncommitted("", q, pay("a"))
 		require.NoError(t, tx.Commit(t.Context()))
-		require.NoError(t, receive.result())
+		require.NoError(t, receive.Result())
 		require.Equal(t, 1, s.count("SELECT count(*) FROM "+s.table("payq_queues")+" WHERE name = $1", cfg.Name))
 	}
 }
@@ -173,11 +173,11 @@ func TestQueuesOfOneSchemaShareNothing(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	lower, upper := s.open(Config{Name: "q"}), s.open(Config{Name: "Q"})
-	submit(t, lower, inGroup("g", "g1"))
-	m := take(t, lower, "g1")
+	lower.MustSubmitBatch(inGroup("g", "g1"))
+	m := lower.Take("g1")
 	require.ErrorIs(t, upper.Ack(t.Context(), m.ID, m.Receipt), payq.ErrStaleReceipt)
 	requireACycle(t, upper)
-	ack(t, s.open(Config{Name: "q"}), m)
+	s.open(Config{Name: "q"}).MustAck(m)
 }
 
 func TestBadSettingsAreRefusedByName(t *testing.T) {

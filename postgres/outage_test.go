@@ -15,40 +15,24 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/pgtest"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/worker"
 )
 
 // requireEveryCallGets makes each call that reaches the server, with a delivery of "a".
-func requireEveryCallGets(t *testing.T, want error, q *Queue, m payq.Message) {
+func requireEveryCallGets(t *testing.T, want error, q handle, m payq.Message) {
 	t.Helper()
 	ctx := t.Context()
-	var listErr error
-	for _, err := range q.List(ctx, payq.StateReady) {
-		listErr = err
+	m.Group = "g"
+	for _, verb := range queuetest.Verbs {
+		assert.ErrorIs(t, verb.Call(ctx, q.Queue, m), want, verb.Name)
 	}
-	for name, err := range map[string]error{
-		"New":              errorOf(New(ctx, q.db.pool, q.cfg)),
-		"Submit":           q.Submit(ctx, pay("a")),
-		"SubmitBatch":      q.SubmitBatch(ctx, []payq.Payment{pay("a")}),
-		"Receive":          errorOf(q.Receive(ctx)),
-		"TryReceive":       errorOf(q.TryReceive(ctx, payq.FromGroup("g"))),
-		"ReceiveBatch":     errorOf(q.ReceiveBatch(ctx, make([]payq.Message, 2))),
-		"Ack":              q.Ack(ctx, m.ID, m.Receipt),
-		"AckBatch":         q.AckBatch(ctx, []payq.Message{{Payment: pay("unknown")}}),
-		"ChangeVisibility": q.ChangeVisibility(ctx, m.ID, m.Receipt, long),
-		"Nack":             q.Nack(ctx, m.ID, m.Receipt, 0, ""),
-		"Postpone":         q.Postpone(ctx, m.ID, m.Receipt, 0),
-		"Reject":           q.Reject(ctx, m.ID, m.Receipt, ""),
-		"Redrive":          q.Redrive(ctx, m.ID),
-		"Cancel":           errorOf(q.Cancel(ctx, m.ID)),
-		"CancelGroup":      errorOf(q.CancelGroup(ctx, "g")),
-		"Lookup":           errorOf(q.Lookup(ctx, m.ID)),
-		"List":             listErr,
-		"Stats":            errorOf(q.Stats(ctx)),
-		"WaitIdle":         q.WaitIdle(ctx),
-	} {
-		assert.ErrorIs(t, err, want, name)
-	}
+	assert.ErrorIs(t, errorOf(New(ctx, q.db.pool, q.cfg)), want)
+	assert.ErrorIs(t, q.Submit(ctx, pay("a")), want, "with no group")
+	assert.ErrorIs(t, errorOf(q.TryReceive(ctx, payq.FromGroup("g"))), want)
+	// The error is that of the whole batch, and not of an item.
+	assert.ErrorIs(t, q.SubmitBatch(ctx, []payq.Payment{pay("a")}), want)
+	assert.ErrorIs(t, q.AckBatch(ctx, []payq.Message{{Payment: pay("unknown")}}), want)
 }
 
 func errorOf[T any](_ T, err error) error { return err }
@@ -60,27 +44,26 @@ func TestQueueRecoversFromAStopAndFromACrash(t *testing.T) {
 	for name, end := range map[string]func() error{"stop": server.Stop, "kill": server.Kill} {
 		cfg := Config{Name: name}
 		q := s.open(cfg)
-		submit(t, q, pay("a"))
-		m := take(t, q, "a")
+		m := q.SubmitAndTake(pay("a"))
 		require.NoError(t, end())
 		requireEveryCallGets(t, payq.ErrUnavailable, q, m)
 		require.NoError(t, server.Restart())
 
 		q.db.pool.Reset()
-		ack(t, q, m)
+		q.MustAck(m)
 		receive := expect(t, q, "b")
-		submit(t, s.open(cfg), pay("b"))
-		require.NoError(t, receive.result())
+		s.open(cfg).MustSubmitBatch(pay("b"))
+		require.NoError(t, receive.Result())
 	}
 }
 
 func TestWaitingReceiveLearnsOfAnOutage(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	proxy := pgtest.NewProxy(t, s.url)
-	receive := expect(t, s.openOn(newPool(t, proxy.URL()), Config{PollInterval: moment}), "a")
+	q, proxy := s.openThroughProxy(Config{PollInterval: moment})
+	receive := expect(t, q, "a")
 	proxy.Close()
-	require.ErrorIs(t, receive.result(), payq.ErrUnavailable)
+	require.ErrorIs(t, receive.Result(), payq.ErrUnavailable)
 }
 
 func TestClosedPoolClosesTheQueue(t *testing.T) {
@@ -96,10 +79,9 @@ func TestWorkerSitsOutAStandbyAndCarriesOnAfterItsPromotion(t *testing.T) {
 	s := newSiteAt(t, primary.URL())
 	standby, err := primary.StartStandby(pgtest.Synchronous)
 	require.NoError(t, err)
-	proxy := pgtest.NewProxy(t, primary.URL())
-	q := s.openOn(newPool(t, proxy.URL(), setting("default_transaction_isolation", "serializable")), Config{})
-	submit(t, q, pay("a"), pay("b"))
-	m := take(t, q, "a")
+	q, proxy := s.openThroughProxy(Config{}, setting("default_transaction_isolation", "serializable"))
+	q.MustSubmitBatch(pay("a"), pay("b"))
+	m := q.Take("a")
 
 	require.NoError(t, primary.Kill())
 	require.NoError(t, proxy.Redirect(standby.URL()))
@@ -118,7 +100,7 @@ func TestWorkerSitsOutAStandbyAndCarriesOnAfterItsPromotion(t *testing.T) {
 	require.Zero(t, handled.Load())
 
 	require.NoError(t, standby.Promote())
-	ack(t, q, m)
+	q.MustAck(m)
 	awaitIdle(t, q)
 	require.EqualValues(t, 1, handled.Load())
 }
@@ -139,27 +121,26 @@ func TestCommitThatNoStandbyHasIsNotConfirmed(t *testing.T) {
 	submitting := start(t, func() error { return q.SubmitBatch(ctx, []payq.Payment{pay("a")}) })
 	eventually(t, func() bool { return s.count("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'") == 1 })
 	cancel()
-	require.ErrorIs(t, submitting.result(), context.Canceled)
+	require.ErrorIs(t, submitting.Result(), context.Canceled)
 }
 
 func TestCutConnectionLeavesAnOutcomeThatIsSafeToRetry(t *testing.T) {
 	t.Parallel()
 	ctx, s := t.Context(), newSite(t)
-	proxy := pgtest.NewProxy(t, s.url)
-	q, other := s.openOn(newPool(t, proxy.URL()), Config{}), s.open(Config{})
-	submit(t, other, inGroup("g", "g1"))
-	m := take(t, other, "g1")
+	q, proxy := s.openThroughProxy(Config{})
+	other := s.open(Config{})
+	other.MustSubmitBatch(inGroup("g", "g1"))
+	m := other.Take("g1")
 
 	// The server has the whole ack, and goes on with it once the lock is free.
-	holder := s.begin(pgx.ReadCommitted)
-	require.NoError(t, other.SubmitTx(ctx, holder, inGroup("g", "g2")))
+	holder := s.submitUncommitted(pgx.ReadCommitted, other, inGroup("g", "g2"))
 	acking := start(t, func() error { return q.Ack(ctx, m.ID, m.Receipt) })
 	s.awaitBlocked(1)
 	proxy.Stall()
 	require.NoError(t, holder.Commit(ctx))
-	eventually(t, func() bool { return stats(t, other).Remembered == 1 })
+	eventually(t, func() bool { return other.MustStats().Remembered == 1 })
 	proxy.Cut()
-	require.ErrorIs(t, acking.result(), payq.ErrUnavailable)
+	require.ErrorIs(t, acking.Result(), payq.ErrUnavailable)
 	q.db.pool.Reset()
 	require.ErrorIs(t, q.Ack(ctx, m.ID, m.Receipt), payq.ErrStaleReceipt)
 
@@ -174,33 +155,30 @@ func TestCutConnectionLeavesAnOutcomeThatIsSafeToRetry(t *testing.T) {
 func TestSilentConnectionHoldsUpNeitherOtherCallsNorClose(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	proxy := pgtest.NewProxy(t, s.url)
-	q := s.openOn(newPool(t, proxy.URL(), func(c *pgxpool.Config) {
+	q, proxy := s.openThroughProxy(Config{}, func(c *pgxpool.Config) {
 		c.ShouldPing = func(context.Context, pgxpool.ShouldPingParams) bool { return false }
-	}), Config{})
+	})
 	defer proxy.Cut()
 	require.Equal(t, 1, proxy.Stall())
 	stuck := start(t, func() error { return q.Submit(t.Context(), pay("a")) })
 	eventually(t, func() bool { return q.db.pool.Stat().AcquiredConns() == 1 && q.submits.waiting(struct{}{}) == 0 })
 
 	require.NoError(t, q.Submit(t.Context(), pay("b")))
-	stuck.requireWaiting()
-	require.NoError(t, start(t, q.Close).result())
-	require.ErrorIs(t, stuck.result(), payq.ErrClosed)
+	stuck.RequireWaiting(moment)
+	require.NoError(t, start(t, q.Close).Result())
+	require.ErrorIs(t, stuck.Result(), payq.ErrClosed)
 }
 
 func TestContextEndsAWaitForALockOrForThePool(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{}, maxConns(1))
+	s, q := newQueue(t, maxConns(1))
 	briefly := func() context.Context {
 		ctx, cancel := context.WithTimeout(t.Context(), moment)
 		t.Cleanup(cancel)
 		return ctx
 	}
-	submit(t, q, pay("ready"))
-	tx := s.begin(pgx.ReadCommitted)
-	require.NoError(t, q.SubmitTx(t.Context(), tx, pay("a")))
+	q.MustSubmitBatch(pay("ready"))
+	tx := s.submitUncommitted(pgx.ReadCommitted, q, pay("a"))
 	err := q.Submit(briefly(), pay("a"))
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 	require.NotErrorIs(t, err, payq.ErrUnavailable)
@@ -211,8 +189,8 @@ func TestContextEndsAWaitForALockOrForThePool(t *testing.T) {
 	require.ErrorIs(t, q.Submit(briefly(), pay("b")), context.DeadlineExceeded)
 	require.ErrorIs(t, errorOf(q.Receive(briefly())), context.DeadlineExceeded)
 	conn.Release()
-	require.Equal(t, 1, take(t, q, "ready").Deliveries)
-	submit(t, q, pay("b"))
+	require.Equal(t, 1, q.Take("ready").Deliveries)
+	q.MustSubmitBatch(pay("b"))
 }
 
 func TestServersOwnTimeoutIsWorthARetry(t *testing.T) {
@@ -220,8 +198,7 @@ func TestServersOwnTimeoutIsWorthARetry(t *testing.T) {
 	s := newSite(t)
 	for _, timeout := range []string{"statement_timeout", "lock_timeout"} {
 		q := s.open(Config{Name: timeout}, setting(timeout, "1s"))
-		tx := s.begin(pgx.ReadCommitted)
-		require.NoError(t, q.SubmitTx(t.Context(), tx, pay("a")))
+		tx := s.submitUncommitted(pgx.ReadCommitted, q, pay("a"))
 		require.ErrorIs(t, q.Submit(t.Context(), pay("a")), payq.ErrUnavailable)
 		require.NoError(t, tx.Rollback(t.Context()))
 		require.NoError(t, q.Submit(t.Context(), pay("a")))
@@ -229,7 +206,7 @@ func TestServersOwnTimeoutIsWorthARetry(t *testing.T) {
 }
 
 // listener waits for q's listening session other than the one on port old, and returns its client port.
-func (s *site) listener(q *Queue, old int) (port int) {
+func (s *site) listener(q handle, old int) (port int) {
 	s.t.Helper()
 	eventually(s.t, func() bool {
 		port = s.count(`SELECT coalesce(max(client_port), 0) FROM pg_stat_activity
@@ -251,18 +228,18 @@ func TestListenerComesBackAfterItIsKilledOrStalls(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			s := newSite(t)
-			proxy := pgtest.NewProxy(t, s.url)
-			q, producer := s.openOn(newPool(t, proxy.URL()), Config{}), s.open(Config{})
+			q, proxy := s.openThroughProxy(Config{})
+			producer := s.open(Config{})
 			receive := expect(t, q, "a")
 			port := s.listener(q, 0)
 			harm(s, proxy, port)
-			submit(t, producer, pay("a"))
-			require.NoError(t, receive.result(), "what was announced in between")
+			producer.MustSubmitBatch(pay("a"))
+			require.NoError(t, receive.Result(), "what was announced in between")
 
 			s.listener(q, port)
 			receive = expect(t, q, "b")
-			submit(t, producer, pay("b"))
-			require.NoError(t, receive.result())
+			producer.MustSubmitBatch(pay("b"))
+			require.NoError(t, receive.Result())
 		})
 	}
 }
@@ -275,7 +252,7 @@ func TestPollCoversALostNotification(t *testing.T) {
 	require.NoError(t, producer.SubmitTx(t.Context(), tx, pay("a")))
 	require.NoError(t, producer.Close()) // so nobody announces the commit
 	require.NoError(t, tx.Commit(t.Context()))
-	require.NoError(t, receive.result())
+	require.NoError(t, receive.Result())
 }
 
 func TestProducerThatSubmitsAndExitsStillAnnounces(t *testing.T) {
@@ -283,10 +260,10 @@ func TestProducerThatSubmitsAndExitsStillAnnounces(t *testing.T) {
 	s := newSite(t)
 	receive := expect(t, s.open(Config{}), "b")
 	producer := s.open(Config{})
-	submit(t, producer, payq.Payment{ID: "a", Amount: 1, Delay: 2 * long})
-	submit(t, producer, pay("b")) // within the gap after the first announcement
+	producer.MustSubmitBatch(payq.Payment{ID: "a", Amount: 1, Delay: 2 * long})
+	producer.MustSubmitBatch(pay("b")) // within the gap after the first announcement
 	require.NoError(t, producer.Close())
-	require.NoError(t, receive.result())
+	require.NoError(t, receive.Result())
 }
 
 // The pools have pgx's defaults, whose named statements this PgBouncer may not support.
@@ -308,14 +285,13 @@ func TestEverythingWorksThroughPgBouncer(t *testing.T) {
 	producer := s.open(cfg)
 	time.Sleep(moment)
 	for _, p := range series("g", "g", 20) {
-		tx := s.begin(pgx.ReadCommitted)
-		require.NoError(t, producer.SubmitTx(t.Context(), tx, p))
+		tx := s.submitUncommitted(pgx.ReadCommitted, producer, p)
 		require.NoError(t, tx.Commit(t.Context()))
 	}
-	submit(t, producer, series("p", "", 100)...)
+	producer.MustSubmitBatch(series("p", "", 100)...)
 	awaitIdle(t, producer)
 	direct.requireBookedInOrder(120)
-	require.Equal(t, 120, stats(t, producer).Remembered)
+	require.Equal(t, 120, producer.MustStats().Remembered)
 
 	for range 4 { // each of the pooler's sessions at once
 		var channels int

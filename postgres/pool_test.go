@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/worker"
 )
 
@@ -19,13 +20,12 @@ func TestCallsThatWaitForALockLeaveThePoolToOthers(t *testing.T) {
 		t.Run(fmt.Sprint("a pool of ", size), func(t *testing.T) {
 			ctx, s := t.Context(), newSite(t)
 			q := s.open(Config{}, maxConns(size))
-			submit(t, q, inGroup("g", "head"), inGroup("g", "blocked"), pay("held"), pay("free"))
-			head, held, free := take(t, q, "head"), take(t, q, "held"), take(t, q, "free")
-			tx := s.begin(pgx.ReadCommitted)
-			require.NoError(t, q.SubmitTx(ctx, tx, inGroup("g", "locks g")))
+			q.MustSubmitBatch(inGroup("g", "head"), inGroup("g", "blocked"), pay("held"), pay("free"))
+			head, held, free := q.Take("head"), q.Take("held"), q.Take("free")
+			tx := s.submitUncommitted(pgx.ReadCommitted, q, inGroup("g", "locks g"))
 			require.NoError(t, q.AckTx(ctx, tx, held.ID, held.Receipt))
 
-			waiting := []*pending{
+			waiting := []*queuetest.Call{
 				start(t, func() error { return q.Ack(ctx, head.ID, head.Receipt) }),
 				start(t, func() error { return errorOf(q.Cancel(ctx, "blocked")) }),
 				start(t, func() error { return q.ChangeVisibility(ctx, held.ID, held.Receipt, long) }),
@@ -34,16 +34,16 @@ func TestCallsThatWaitForALockLeaveThePoolToOthers(t *testing.T) {
 			for _, p := range series("single", "g", 20) {
 				waiting = append(waiting, start(t, func() error { return q.Submit(ctx, p) }))
 			}
-			waiting[0].requireWaiting()
-			require.NoError(t, start(t, func() error { return q.ChangeVisibility(ctx, free.ID, free.Receipt, long) }).result())
-			require.NoError(t, start(t, func() error { return q.Submit(ctx, pay("another")) }).result())
+			waiting[0].RequireWaiting(moment)
+			require.NoError(t, start(t, func() error { return q.ChangeVisibility(ctx, free.ID, free.Receipt, long) }).Result())
+			require.NoError(t, start(t, func() error { return q.Submit(ctx, pay("another")) }).Result())
 
 			require.NoError(t, tx.Rollback(ctx))
 			for _, call := range waiting {
-				require.NoError(t, call.result())
+				require.NoError(t, call.Result())
 			}
-			require.Equal(t, 21, stats(t, q).Blocked)
-			require.NoError(t, audit(q))
+			require.Equal(t, 21, q.MustStats().Blocked)
+			require.NoError(t, audit(q.Queue))
 		})
 	}
 }
@@ -52,8 +52,7 @@ func TestCallThatWaitsForALockLeavesTheHandlersReserveAlone(t *testing.T) {
 	t.Parallel()
 	ctx, s := t.Context(), newSite(t)
 	q := s.open(Config{}, maxConns(2))
-	submit(t, q, pay("a"))
-	m := take(t, q, "a")
+	m := q.SubmitAndTake(pay("a"))
 	locked, finish := make(chan error), make(chan struct{})
 	handler := start(t, func() error {
 		return q.Transactional(func(ctx context.Context, tx pgx.Tx, _ payq.Message) error {
@@ -67,12 +66,12 @@ func TestCallThatWaitsForALockLeavesTheHandlersReserveAlone(t *testing.T) {
 	})
 	require.NoError(t, <-locked)
 	waiting := start(t, func() error { return q.Submit(ctx, inGroup("g", "g2")) })
-	waiting.requireWaiting()
+	waiting.RequireWaiting(moment)
 
-	require.NoError(t, start(t, func() error { return q.ChangeVisibility(ctx, m.ID, m.Receipt, long) }).result())
+	require.NoError(t, start(t, func() error { return q.ChangeVisibility(ctx, m.ID, m.Receipt, long) }).Result())
 	close(finish)
-	require.ErrorIs(t, handler.result(), worker.ErrSettled)
-	require.NoError(t, waiting.result())
+	require.ErrorIs(t, handler.Result(), worker.ErrSettled)
+	require.NoError(t, waiting.Result())
 }
 
 func TestCloseWakesWaitersThatHaveNoConnection(t *testing.T) {
@@ -81,15 +80,15 @@ func TestCloseWakesWaitersThatHaveNoConnection(t *testing.T) {
 	conn, err := q.db.pool.Acquire(ctx)
 	require.NoError(t, err)
 	defer conn.Release()
-	waiters := []*pending{
+	waiters := []*queuetest.Call{
 		start(t, func() error { return errorOf(q.Receive(ctx)) }),
 		start(t, func() error { return errorOf(q.ReceiveBatch(ctx, make([]payq.Message, 2))) }),
 		start(t, func() error { return q.WaitIdle(ctx) }),
 	}
-	waiters[0].requireWaiting()
+	waiters[0].RequireWaiting(moment)
 	require.NoError(t, q.Close())
 	for _, waiter := range waiters {
-		require.ErrorIs(t, waiter.result(), payq.ErrClosed)
+		require.ErrorIs(t, waiter.Result(), payq.ErrClosed)
 	}
 }
 
@@ -100,15 +99,15 @@ func TestRoundsDoNotPileUpBehindABusyPool(t *testing.T) {
 	conn, err := q.db.pool.Acquire(ctx)
 	require.NoError(t, err)
 	defer conn.Release()
-	var receives []*pending
+	var receives []*queuetest.Call
 	for i := range groups {
 		receives = append(receives, start(t, func() error { return errorOf(q.TryReceive(ctx, payq.FromGroup(fmt.Sprint(i)))) }))
 	}
 	time.Sleep(6 * maxRoundDelay)
 	conn.Release()
 	for _, receive := range receives {
-		require.ErrorIs(t, receive.result(), payq.ErrEmpty)
+		require.ErrorIs(t, receive.Result(), payq.ErrEmpty)
 	}
-	stats(t, q) // behind every round in the pool's line
+	q.MustStats() // behind every round in the pool's line
 	require.Less(t, q.db.pool.Stat().AcquireCount(), int64(4*groups))
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
 	"github.com/payq/payq/internal/locktest"
 	"github.com/payq/payq/internal/queuetest"
 )
@@ -27,8 +28,8 @@ func TestBehaviour(t *testing.T) {
 	queuetest.Run(t, queuetest.Backend{
 		RealTime:   true,
 		NoCapacity: true,
-		Audit:      func(q queuetest.Queue) error { return audit(q.(*Queue)) },
-		New: func(t *testing.T, cfg payq.Config) (queuetest.Queue, error) {
+		Audit:      func(q backend.Queue) error { return audit(q.(*Queue)) },
+		New: func(t *testing.T, cfg payq.Config) (backend.Queue, error) {
 			return New(t.Context(), pool, Config{
 				Name: rand.Text(), Schema: s.schema, PollInterval: long,
 				VisibilityTimeout: cfg.VisibilityTimeout, Retention: cfg.Retention, MaxDeliveries: cfg.MaxDeliveries,
@@ -41,12 +42,12 @@ func TestLock(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	pools := [2]*pgxpool.Pool{newPool(t, s.url), newPool(t, s.url)}
-	locktest.Run(t, locktest.Backend{New: func(t *testing.T) (a, b locktest.Queue) {
+	locktest.Run(t, locktest.Backend{New: func(t *testing.T) (a, b backend.Queue) {
 		own := *s
 		own.t = t
 		cfg := Config{Name: rand.Text()}
 		first := own.openOn(pools[0], cfg)
-		t.Cleanup(func() { assert.NoError(t, audit(first)) })
+		t.Cleanup(func() { assert.NoError(t, audit(first.Queue)) })
 		return first, own.openOn(pools[1], cfg)
 	}})
 }
@@ -88,7 +89,7 @@ func TestEveryCallWorksInEveryQueryMode(t *testing.T) {
 		pool := newPool(t, s.url, func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode })
 		q := s.openOn(pool, Config{Name: mode.String(), Retention: long})
 		require.NoError(t, pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error { return q.SubmitTx(ctx, tx, p) }))
-		m := take(t, q, p.ID)
+		m := q.Take(p.ID)
 		require.Equal(t, p, m.Payment)
 		require.NoError(t, q.Reject(ctx, m.ID, m.Receipt, "\x00"))
 		for status, err := range q.List(ctx, payq.StateDead) {
@@ -96,16 +97,16 @@ func TestEveryCallWorksInEveryQueryMode(t *testing.T) {
 			require.Equal(t, "\x00", status.Reason)
 			require.NoError(t, q.Redrive(ctx, status.ID))
 		}
-		m = take(t, q, p.ID)
+		m = q.Take(p.ID)
 		require.NoError(t, pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error { return q.AckTx(ctx, tx, m.ID, m.Receipt) }))
 
-		submit(t, q, series("g", "g", 3)...)
+		q.MustSubmitBatch(series("g", "g", 3)...)
 		require.NoError(t, errorOf(q.Cancel(ctx, "g-000000")))
-		ack(t, q, take(t, q, "g-000001"))
+		q.MustAck(q.Take("g-000001"))
 		require.NoError(t, errorOf(q.CancelGroup(ctx, "g")))
 		require.NoError(t, q.WaitIdle(ctx))
 		require.NoError(t, errorOf(q.tidy()))
 		require.NotZero(t, q.advanceScanStart(scanMark{}, []time.Time{{}, {}, {}}))
-		require.Equal(t, 4, stats(t, q).Remembered)
+		require.Equal(t, 4, q.MustStats().Remembered)
 	}
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/pgtest"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/worker"
 )
 
@@ -29,14 +29,14 @@ func (s *site) ledger() txFunc {
 }
 
 // work runs a worker until the test ends.
-func work(t *testing.T, q *Queue, h worker.Handler, cfg worker.Config) {
+func work(t *testing.T, q handle, h worker.Handler, cfg worker.Config) {
 	cfg.Logger = slog.New(slog.DiscardHandler)
 	cfg.Backoff = func(int) time.Duration { return 0 }
-	run := start(t, func() error { return worker.Run(t.Context(), q, h, cfg) })
-	t.Cleanup(func() { assert.NoError(t, run.result()) })
+	run := start(t, func() error { return worker.Run(t.Context(), q.Queue, h, cfg) })
+	t.Cleanup(func() { assert.NoError(t, run.Result()) })
 }
 
-func awaitIdle(t *testing.T, q *Queue) {
+func awaitIdle(t *testing.T, q handle) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
 	defer cancel()
@@ -76,17 +76,17 @@ func TestWorkersOnSeveralHandlesBookEachPaymentOnce(t *testing.T) {
 	}
 	producer := s.open(Config{})
 	for _, group := range []string{"", "g", "h", "i"} {
-		submit(t, producer, series("p"+group, group, 50)...)
+		producer.MustSubmitBatch(series("p"+group, group, 50)...)
 	}
 	awaitIdle(t, producer)
 	s.requireBookedInOrder(200)
-	require.NoError(t, audit(producer))
+	require.NoError(t, audit(producer.Queue))
 }
 
 func TestWorkerSettlesByWhatItsHandlerReturns(t *testing.T) {
 	t.Parallel()
 	q := newSite(t).open(Config{MaxDeliveries: 2})
-	submit(t, q, pay("fine"), pay("slow"), pay("failing"), pay("hopeless"))
+	q.MustSubmitBatch(pay("fine"), pay("slow"), pay("failing"), pay("hopeless"))
 	work(t, q, func(ctx context.Context, m payq.Message) error {
 		switch m.ID {
 		case "slow":
@@ -101,7 +101,7 @@ func TestWorkerSettlesByWhatItsHandlerReturns(t *testing.T) {
 	}, worker.Config{Visibility: 2 * time.Second})
 	awaitIdle(t, q)
 	want := payq.Stats{Dead: 2, Remembered: 2, Submitted: 4, Delivered: 5, Acked: 2, Nacked: 2, DeadLettered: 2}
-	eventually(t, func() bool { return stats(t, q) == want }) // a call is counted just after its commit
+	eventually(t, func() bool { return q.MustStats() == want }) // a call is counted just after its commit
 }
 
 func TestSlowWorkerAndItsSuccessorBookOnce(t *testing.T) {
@@ -109,7 +109,7 @@ func TestSlowWorkerAndItsSuccessorBookOnce(t *testing.T) {
 	for _, slowEndsFirst := range []bool{true, false} {
 		s := newSite(t)
 		q, book := s.open(Config{}), s.ledger()
-		pausing := func(m payq.Message) (*pending, chan struct{}) {
+		pausing := func(m payq.Message) (*queuetest.Call, chan struct{}) {
 			booked, resume := make(chan struct{}), make(chan struct{})
 			handler := q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
 				err := book(ctx, tx, m)
@@ -121,22 +121,21 @@ func TestSlowWorkerAndItsSuccessorBookOnce(t *testing.T) {
 			<-booked
 			return call, resume
 		}
-		submit(t, q, pay("a"))
-		m := take(t, q, "a")
+		m := q.SubmitAndTake(pay("a"))
 		slow, resumeSlow := pausing(m)
-		require.NoError(t, q.ChangeVisibility(t.Context(), m.ID, m.Receipt, 0))
-		successor, resumeSuccessor := pausing(take(t, q, "a"))
+		q.MustChangeVisibility(m, 0)
+		successor, resumeSuccessor := pausing(q.Take("a"))
 
 		if slowEndsFirst {
 			close(resumeSlow)
-			require.Error(t, slow.result())
+			require.Error(t, slow.Result())
 		}
 		close(resumeSuccessor)
-		require.ErrorIs(t, successor.result(), worker.ErrSettled)
+		require.ErrorIs(t, successor.Result(), worker.ErrSettled)
 		if !slowEndsFirst {
 			close(resumeSlow)
 		}
-		require.ErrorIs(t, slow.result(), payq.ErrStaleReceipt)
+		require.ErrorIs(t, slow.Result(), payq.ErrStaleReceipt)
 		s.requireBookedInOrder(1)
 	}
 }
@@ -145,7 +144,7 @@ func TestSerializationFailureIsAFailedDelivery(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	q, book := s.open(Config{}, setting("default_transaction_isolation", "serializable")), s.ledger()
-	submit(t, q, pay("a"))
+	q.MustSubmitBatch(pay("a"))
 	var reason atomic.Value
 	work(t, q, q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
 		err := book(ctx, tx, m)
@@ -165,12 +164,12 @@ func TestWorkThatIsDoneIsCommittedThoughItsContextHasEnded(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	q, book := s.open(Config{}), s.ledger()
-	submit(t, q, pay("a"))
+	q.MustSubmitBatch(pay("a"))
 	ctx, cancel := context.WithCancel(t.Context())
 	err := q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
 		defer cancel()
 		return book(ctx, tx, m)
-	})(ctx, take(t, q, "a"))
+	})(ctx, q.Take("a"))
 	require.ErrorIs(t, err, worker.ErrSettled)
 	s.requireBookedInOrder(1)
 }
@@ -179,12 +178,12 @@ func TestHandlerCannotCommitWithoutTheAck(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	q, book := s.open(Config{}), s.ledger()
-	submit(t, q, pay("a"))
+	q.MustSubmitBatch(pay("a"))
 	err := q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
 		savepoint := pgx.BeginFunc(ctx, tx, func(tx pgx.Tx) error { return book(ctx, tx, m) })
 		assert.NoError(t, savepoint)
 		return tx.Commit(ctx)
-	})(t.Context(), take(t, q, "a"))
+	})(t.Context(), q.Take("a"))
 	require.ErrorIs(t, err, payq.ErrInvalid)
 	require.Zero(t, s.rows("ledger"), "the next delivery would book it again")
 }
@@ -192,12 +191,12 @@ func TestHandlerCannotCommitWithoutTheAck(t *testing.T) {
 func TestDeadConnectionInThePoolCostsNoDelivery(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	proxy := pgtest.NewProxy(t, s.url)
-	q, book := s.openOn(newPool(t, proxy.URL()), Config{}), s.ledger()
+	q, proxy := s.openThroughProxy(Config{})
+	book := s.ledger()
 	other := s.open(Config{})
-	submit(t, other, pay("a"))
-	m := take(t, other, "a")
-	stats(t, q)
+	other.MustSubmitBatch(pay("a"))
+	m := other.Take("a")
+	q.MustStats()
 	require.Positive(t, proxy.Cut())
 	require.ErrorIs(t, q.Transactional(book)(t.Context(), m), worker.ErrSettled)
 }
@@ -208,11 +207,11 @@ func TestHandlersLeaveAConnectionForRenewals(t *testing.T) {
 	pool := newPool(t, s.url, maxConns(3))
 	var inside atomic.Int32
 	finish := make(chan struct{})
-	var queues []*Queue
+	var queues []handle
 	for _, name := range []string{"one", "two"} { // handles on one pool share the limit
 		q := s.openOn(pool, Config{Name: name})
 		queues = append(queues, q)
-		submit(t, q, series("p", "", 4)...)
+		q.MustSubmitBatch(series("p", "", 4)...)
 		work(t, q, q.Transactional(func(context.Context, pgx.Tx, payq.Message) error {
 			inside.Add(1)
 			<-finish
@@ -224,17 +223,16 @@ func TestHandlersLeaveAConnectionForRenewals(t *testing.T) {
 	close(finish)
 	for _, q := range queues {
 		awaitIdle(t, q)
-		require.EqualValues(t, 4, stats(t, q).Delivered, "a lease ran out")
+		require.EqualValues(t, 4, q.MustStats().Delivered, "a lease ran out")
 	}
 }
 
 func TestTransactionalRefusesWhatCannotWork(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{}, maxConns(1))
-	require.ErrorIs(t, worker.Run(t.Context(), q, q.Transactional(nil), worker.Config{}), payq.ErrInvalid)
-	submit(t, q, pay("a"))
-	err := q.Transactional(s.ledger())(t.Context(), take(t, q, "a"))
+	s, q := newQueue(t, maxConns(1))
+	require.ErrorIs(t, worker.Run(t.Context(), q.Queue, q.Transactional(nil), worker.Config{}), payq.ErrInvalid)
+	q.MustSubmitBatch(pay("a"))
+	err := q.Transactional(s.ledger())(t.Context(), q.Take("a"))
 	require.ErrorIs(t, err, payq.ErrInvalid)
 	require.ErrorContains(t, err, "MaxConns")
 }

@@ -12,14 +12,13 @@ import (
 )
 
 // eachLevel runs a test on a new queue at each isolation level.
-func eachLevel(t *testing.T, levels []pgx.TxIsoLevel, test func(*testing.T, *site, *Queue, pgx.TxIsoLevel)) {
+func eachLevel(t *testing.T, levels []pgx.TxIsoLevel, test func(*testing.T, *site, handle, pgx.TxIsoLevel)) {
 	t.Parallel()
 	for _, level := range levels {
 		t.Run(string(level), func(t *testing.T) {
-			s := newSite(t)
-			q := s.open(Config{})
+			s, q := newQueue(t)
 			test(t, s, q, level)
-			require.NoError(t, audit(q))
+			require.NoError(t, audit(q.Queue))
 		})
 	}
 }
@@ -30,58 +29,54 @@ var (
 )
 
 // shorten leaves a lease just long enough for the next call, and returns a wait for its end.
-func shorten(t *testing.T, q *Queue, m payq.Message) (outlast func()) {
-	t.Helper()
+func shorten(q handle, m payq.Message) (outlast func()) {
+	q.T.Helper()
 	const length = 1500 * time.Millisecond
-	require.NoError(t, q.ChangeVisibility(t.Context(), m.ID, m.Receipt, length))
+	q.MustChangeVisibility(m, length)
 	end := time.Now().Add(length + 5*time.Millisecond)
 	return func() { time.Sleep(time.Until(end)) }
 }
 
 func TestSubmitTxTakesEffectOnlyWithTheCommit(t *testing.T) {
-	eachLevel(t, allLevels, func(t *testing.T, s *site, q *Queue, level pgx.TxIsoLevel) {
+	eachLevel(t, allLevels, func(t *testing.T, s *site, q handle, level pgx.TxIsoLevel) {
 		p := payq.Payment{
 			ID: `"a", {b}\`, Amount: 1, Currency: "NULL", Group: "NULL", Priority: payq.PriorityLow,
 			Body: "\x00\xff\\x'", Headers: map[string]string{"\x00": "\xfe", "": ""},
 		}
-		tx := s.begin(level)
-		require.NoError(t, q.SubmitTx(t.Context(), tx, p))
-		requireEmpty(t, q)
+		tx := s.submitUncommitted(level, q, p)
+		q.RequireEmpty()
 		require.NoError(t, tx.Rollback(t.Context()))
-		_, err := q.Lookup(t.Context(), p.ID)
-		require.ErrorIs(t, err, payq.ErrNotFound)
+		q.RequireUnknown(p.ID)
 
-		tx = s.begin(level)
-		require.NoError(t, q.SubmitTx(t.Context(), tx, p))
+		tx = s.submitUncommitted(level, q, p)
 		require.NoError(t, tx.Commit(t.Context()))
-		require.Equal(t, p, take(t, q, p.ID).Payment)
-		requireEmpty(t, q)
+		require.Equal(t, p, q.Take(p.ID).Payment)
+		q.RequireEmpty()
 	})
 }
 
 func TestAckTxTakesEffectOnlyWithTheCommit(t *testing.T) {
-	eachLevel(t, allLevels, func(t *testing.T, s *site, q *Queue, level pgx.TxIsoLevel) {
-		submit(t, q, inGroup("g", "g1"), inGroup("g", "g2"))
-		m := take(t, q, "g1")
+	eachLevel(t, allLevels, func(t *testing.T, s *site, q handle, level pgx.TxIsoLevel) {
+		q.MustSubmitBatch(inGroup("g", "g1"), inGroup("g", "g2"))
+		m := q.Take("g1")
 		tx := s.begin(level)
 		require.NoError(t, q.AckTx(t.Context(), tx, m.ID, m.Receipt))
-		requireEmpty(t, q)
+		q.RequireEmpty()
 		require.NoError(t, tx.Rollback(t.Context()))
-		requireState(t, q, "g1", payq.StateInFlight)
+		q.RequireState(payq.StateInFlight, "g1")
 
 		tx = s.begin(level)
 		require.NoError(t, q.AckTx(t.Context(), tx, m.ID, m.Receipt))
 		require.NoError(t, tx.Commit(t.Context()))
-		requireState(t, q, "g1", payq.StateCompleted)
-		take(t, q, "g2")
+		q.RequireState(payq.StateCompleted, "g1")
+		q.Take("g2")
 	})
 }
 
 func TestRefusalsLeaveTheTransactionUsable(t *testing.T) {
-	eachLevel(t, allLevels, func(t *testing.T, s *site, q *Queue, level pgx.TxIsoLevel) {
+	eachLevel(t, allLevels, func(t *testing.T, s *site, q handle, level pgx.TxIsoLevel) {
 		ctx := t.Context()
-		submit(t, q, pay("a"))
-		m := take(t, q, "a")
+		m := q.SubmitAndTake(pay("a"))
 		tx := s.begin(level)
 		require.ErrorIs(t, q.SubmitTx(ctx, tx, pay("a")), payq.ErrDuplicate)
 		require.ErrorIs(t, q.SubmitTx(ctx, tx, inGroup("g", "a")), payq.ErrConflict)
@@ -93,15 +88,14 @@ func TestRefusalsLeaveTheTransactionUsable(t *testing.T) {
 		require.NoError(t, q.SubmitTx(ctx, tx, inGroup("g", "b")))
 		require.ErrorIs(t, q.SubmitTx(ctx, tx, inGroup("g", "b")), payq.ErrDuplicate)
 		require.NoError(t, tx.Commit(ctx))
-		requireState(t, q, "a", payq.StateCompleted)
-		take(t, q, "b")
+		q.RequireState(payq.StateCompleted, "a")
+		q.Take("b")
 	})
 }
 
 func TestTxCallsRefuseMissingAndEndedTransactions(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{})
+	s, q := newQueue(t)
 	ended := s.begin(pgx.ReadCommitted)
 	require.NoError(t, ended.Commit(t.Context()))
 	for _, tx := range []pgx.Tx{nil, ended} {
@@ -122,15 +116,13 @@ func TestTxCallsRefuseMissingAndEndedTransactions(t *testing.T) {
 
 func TestTxCallsLeaveTheCallersSettingsAlone(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{})
+	s, q := newQueue(t)
 	tx := s.begin(pgx.ReadCommitted)
 	settings := func() (all string) {
 		require.NoError(t, tx.QueryRow(t.Context(), "SELECT string_agg(name || setting, ' ') FROM pg_settings").Scan(&all))
 		return all
 	}
-	submit(t, q, pay("a"))
-	m := take(t, q, "a")
+	m := q.SubmitAndTake(pay("a"))
 	before := settings()
 	require.NoError(t, q.SubmitTx(t.Context(), tx, pay("b")))
 	require.NoError(t, q.AckTx(t.Context(), tx, m.ID, m.Receipt))
@@ -144,27 +136,26 @@ func TestAckTxHoldsThePaymentPastItsDeadline(t *testing.T) {
 			t.Parallel()
 			ctx, s := t.Context(), newSite(t)
 			q := s.open(Config{MaxDeliveries: maxDeliveries})
-			submit(t, q, inGroup("g", "a"))
-			m := take(t, q, "a")
+			m := q.SubmitAndTake(inGroup("g", "a"))
 			tx := s.begin(pgx.ReadCommitted)
-			outlast := shorten(t, q, m)
+			outlast := shorten(q, m)
 			require.NoError(t, q.AckTx(ctx, tx, m.ID, m.Receipt))
 			outlast()
 
-			requireEmpty(t, q)
-			requireState(t, q, "a", payq.StateInFlight)
-			require.Equal(t, 1, stats(t, q).InFlight)
+			q.RequireEmpty()
+			q.RequireState(payq.StateInFlight, "a")
+			require.Equal(t, 1, q.MustStats().InFlight)
 			_, err := q.Cancel(ctx, "a")
 			require.ErrorIs(t, err, payq.ErrWrongState)
 			_, err = q.CancelGroup(ctx, "g")
 			require.ErrorIs(t, err, payq.ErrWrongState)
 			require.ErrorIs(t, q.Redrive(ctx, "a"), payq.ErrWrongState)
 			idle := start(t, func() error { return q.WaitIdle(ctx) })
-			idle.requireWaiting()
+			idle.RequireWaiting(moment)
 
 			require.NoError(t, tx.Commit(ctx))
-			require.NoError(t, idle.result())
-			require.Equal(t, payq.Stats{Remembered: 1, Submitted: 1, Delivered: 1, Acked: 1}, stats(t, q))
+			require.NoError(t, idle.Result())
+			require.Equal(t, payq.Stats{Remembered: 1, Submitted: 1, Delivered: 1, Acked: 1}, q.MustStats())
 		})
 	}
 }
@@ -173,10 +164,9 @@ func TestRollbackPastTheDeadlineWakesAReceiverThatDidNotSpin(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	q, other := s.open(Config{}), s.open(Config{})
-	submit(t, q, pay("a"))
-	m := take(t, q, "a")
+	m := q.SubmitAndTake(pay("a"))
 	tx := s.begin(pgx.ReadCommitted)
-	outlast := shorten(t, q, m)
+	outlast := shorten(q, m)
 	require.NoError(t, q.AckTx(t.Context(), tx, m.ID, m.Receipt))
 	outlast()
 
@@ -186,44 +176,40 @@ func TestRollbackPastTheDeadlineWakesAReceiverThatDidNotSpin(t *testing.T) {
 	perSecond := float64(other.db.pool.Stat().AcquireCount()-calls) / time.Since(began).Seconds()
 	require.Less(t, perSecond, 200.0)
 	require.NoError(t, tx.Rollback(t.Context()))
-	require.NoError(t, receive.result())
+	require.NoError(t, receive.Result())
 }
 
 func TestLeaseThatRunsOutInsideTheTransactionIsStale(t *testing.T) {
-	eachLevel(t, allLevels, func(t *testing.T, s *site, q *Queue, level pgx.TxIsoLevel) {
-		submit(t, q, inGroup("g", "a"))
-		m := take(t, q, "a")
-		outlast := shorten(t, q, m)
+	eachLevel(t, allLevels, func(t *testing.T, s *site, q handle, level pgx.TxIsoLevel) {
+		m := q.SubmitAndTake(inGroup("g", "a"))
+		outlast := shorten(q, m)
 		tx := s.begin(level)
 		outlast()
 		require.ErrorIs(t, q.AckTx(t.Context(), tx, m.ID, m.Receipt), payq.ErrStaleReceipt)
-		ack(t, q, take(t, q, "a")) // the refusal holds no lock
+		q.MustAck(q.Take("a")) // the refusal holds no lock
 	})
 }
 
 func TestClockIsReadAfterLocking(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{})
-	submit(t, q, inGroup("g", "g1"))
-	m := take(t, q, "g1")
+	s, q := newQueue(t)
+	m := q.SubmitAndTake(inGroup("g", "g1"))
 	holder, acker := s.begin(pgx.ReadCommitted), s.begin(pgx.ReadCommitted)
 	require.NoError(t, q.SubmitTx(t.Context(), holder, inGroup("g", "g2")))
-	outlast := shorten(t, q, m)
+	outlast := shorten(q, m)
 	late := start(t, func() error { return q.AckTx(t.Context(), acker, m.ID, m.Receipt) })
 	s.awaitBlocked(1)
 	outlast()
 	require.NoError(t, holder.Commit(t.Context()))
-	require.ErrorIs(t, late.result(), payq.ErrStaleReceipt)
-	ack(t, q, take(t, q, "g1")) // the refusal holds no lock
+	require.ErrorIs(t, late.Result(), payq.ErrStaleReceipt)
+	q.MustAck(q.Take("g1")) // the refusal holds no lock
 }
 
 func TestGroupOrderIsCommitOrder(t *testing.T) {
 	t.Parallel()
 	ctx, s := t.Context(), newSite(t)
 	q := s.open(Config{})
-	submit(t, q, inGroup("g", "g0"))
-	head := take(t, q, "g0")
+	head := q.SubmitAndTake(inGroup("g", "g0"))
 
 	second, first := s.begin(pgx.ReadCommitted), s.begin(pgx.ReadCommitted)
 	require.NoError(t, q.SubmitTx(ctx, first, inGroup("g", "g1")))
@@ -236,24 +222,22 @@ func TestGroupOrderIsCommitOrder(t *testing.T) {
 	acking := start(t, func() error { return q.Ack(ctx, head.ID, head.Receipt) })
 	s.awaitBlocked(2)
 	require.NoError(t, first.Commit(ctx))
-	require.NoError(t, later.result())
-	require.NoError(t, acking.result())
+	require.NoError(t, later.Result())
+	require.NoError(t, acking.Result())
 
 	for _, id := range []string{"g1", "g2"} {
-		m := take(t, q, id)
-		requireEmpty(t, q)
-		ack(t, q, m)
+		m := q.Take(id)
+		q.RequireEmpty()
+		q.MustAck(m)
 	}
-	require.NoError(t, audit(q))
+	require.NoError(t, audit(q.Queue))
 }
 
 func TestSubmitWaitsForATransactionWithTheSameID(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{})
+	s, q := newQueue(t)
 	for id, want := range map[string]error{"committed": payq.ErrDuplicate, "rolled back": nil} {
-		tx := s.begin(pgx.ReadCommitted)
-		require.NoError(t, q.SubmitTx(t.Context(), tx, pay(id)))
+		tx := s.submitUncommitted(pgx.ReadCommitted, q, pay(id))
 		repeat := start(t, func() error { return q.Submit(t.Context(), pay(id)) })
 		s.awaitBlocked(1)
 		end := tx.Commit
@@ -261,40 +245,38 @@ func TestSubmitWaitsForATransactionWithTheSameID(t *testing.T) {
 			end = tx.Rollback
 		}
 		require.NoError(t, end(t.Context()))
-		require.ErrorIs(t, repeat.result(), want)
-		take(t, q, id)
-		requireEmpty(t, q)
+		require.ErrorIs(t, repeat.Result(), want)
+		q.Take(id)
+		q.RequireEmpty()
 	}
 }
 
 func TestCommitWakesReceiversOfEveryHandle(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{})
-	for name, receiver := range map[string]*Queue{"same": q, "other": s.open(Config{})} {
+	s, q := newQueue(t)
+	for name, receiver := range map[string]handle{"same": q, "other": s.open(Config{})} {
 		first, second := inGroup(name, name+"1"), inGroup(name, name+"2")
-		tx := s.begin(pgx.ReadCommitted)
-		require.NoError(t, q.SubmitTx(t.Context(), tx, first))
+		tx := s.submitUncommitted(pgx.ReadCommitted, q, first)
 		require.NoError(t, q.SubmitTx(t.Context(), tx, second))
 		var m payq.Message
 		receive := start(t, func() (err error) {
 			m, err = receiver.Receive(t.Context())
 			return err
 		})
-		receive.requireWaiting()
+		receive.RequireWaiting(moment)
 		require.NoError(t, tx.Commit(t.Context()))
-		require.NoError(t, receive.result())
+		require.NoError(t, receive.Result())
 
 		tx = s.begin(pgx.ReadCommitted)
 		require.NoError(t, q.AckTx(t.Context(), tx, m.ID, m.Receipt))
 		receive = expect(t, receiver, second.ID)
 		require.NoError(t, tx.Commit(t.Context()))
-		require.NoError(t, receive.result())
+		require.NoError(t, receive.Result())
 	}
 }
 
 func TestOldSnapshotGetsASerializationFailure(t *testing.T) {
-	eachLevel(t, snapshotLevels, func(t *testing.T, s *site, q *Queue, level pgx.TxIsoLevel) {
+	eachLevel(t, snapshotLevels, func(t *testing.T, s *site, q handle, level pgx.TxIsoLevel) {
 		ctx := t.Context()
 		requireFailure := func(meanwhile func(), call func(pgx.Tx) error) {
 			t.Helper()
@@ -312,25 +294,25 @@ func TestOldSnapshotGetsASerializationFailure(t *testing.T) {
 		acking := func(tx pgx.Tx) error { return q.AckTx(ctx, tx, m.ID, m.Receipt) }
 
 		// The snapshot misses: an id, a group's head, a lease, a successor, a renewal.
-		requireFailure(func() { submit(t, q, pay("a")) }, submitting(pay("a")))
-		requireFailure(func() { submit(t, q, inGroup("g", "g1")) }, submitting(inGroup("g", "g2")))
-		requireFailure(func() { m = take(t, q, "g1", payq.FromGroup("g")) }, acking)
-		requireFailure(func() { submit(t, q, inGroup("g", "g2")) }, acking)
-		outlast := shorten(t, q, m)
+		requireFailure(func() { q.MustSubmitBatch(pay("a")) }, submitting(pay("a")))
+		requireFailure(func() { q.MustSubmitBatch(inGroup("g", "g1")) }, submitting(inGroup("g", "g2")))
+		requireFailure(func() { m = q.Take("g1", payq.FromGroup("g")) }, acking)
+		requireFailure(func() { q.MustSubmitBatch(inGroup("g", "g2")) }, acking)
+		outlast := shorten(q, m)
 		requireFailure(func() {
-			require.NoError(t, q.ChangeVisibility(ctx, m.ID, m.Receipt, long))
+			q.MustChangeVisibility(m, long)
 			outlast()
 		}, acking)
 	})
 }
 
 func TestSubmitTxToAGroupThatEmptiedAfterItsSnapshot(t *testing.T) {
-	eachLevel(t, allLevels, func(t *testing.T, s *site, q *Queue, level pgx.TxIsoLevel) {
-		submit(t, q, inGroup("g", "g1"))
+	eachLevel(t, allLevels, func(t *testing.T, s *site, q handle, level pgx.TxIsoLevel) {
+		q.MustSubmitBatch(inGroup("g", "g1"))
 		tx := s.begin(level)
-		ack(t, q, take(t, q, "g1"))
+		q.MustAck(q.Take("g1"))
 		require.NoError(t, q.SubmitTx(t.Context(), tx, inGroup("g", "g2")))
 		require.NoError(t, tx.Commit(t.Context()))
-		take(t, q, "g2")
+		q.Take("g2")
 	})
 }

@@ -18,22 +18,21 @@ func TestSettingsAreThoseOfTheHandleThatActed(t *testing.T) {
 	ctx, s := t.Context(), newSite(t)
 	lenient, strict := s.open(Config{}), s.open(Config{MaxDeliveries: 1, Retention: time.Millisecond})
 
-	submit(t, strict, pay("kept"))
-	m := take(t, lenient, "kept")
+	strict.MustSubmitBatch(pay("kept"))
+	m := lenient.Take("kept")
 	require.NoError(t, strict.Nack(ctx, m.ID, m.Receipt, 0, ""))
-	take(t, lenient, "kept", payq.WithVisibility(time.Microsecond))
-	require.Equal(t, 1, stats(t, strict).Ready)
-	ack(t, lenient, take(t, lenient, "kept"))
+	lenient.Take("kept", payq.WithVisibility(time.Microsecond))
+	require.Equal(t, 1, strict.MustStats().Ready)
+	lenient.MustAck(lenient.Take("kept"))
 
-	submit(t, lenient, pay("dropped"))
-	take(t, strict, "dropped", payq.WithVisibility(time.Microsecond))
-	requireState(t, lenient, "dropped", payq.StateDead)
-	_, err := strict.Cancel(ctx, "dropped")
-	require.NoError(t, err)
+	lenient.MustSubmitBatch(pay("dropped"))
+	strict.Take("dropped", payq.WithVisibility(time.Microsecond))
+	lenient.RequireState(payq.StateDead, "dropped")
+	strict.MustCancel("dropped")
 
 	time.Sleep(2 * time.Millisecond)
 	require.NoError(t, errorOf(strict.tidy()))
-	requireState(t, strict, "kept", payq.StateCompleted)
+	strict.RequireState(payq.StateCompleted, "kept")
 	require.ErrorIs(t, errorOf(lenient.Lookup(ctx, "dropped")), payq.ErrNotFound)
 }
 
@@ -42,19 +41,16 @@ func TestExpiryIsCountedOnceAmongHandles(t *testing.T) {
 	s := newSite(t)
 	a, b := s.open(Config{}), s.open(Config{})
 	const n = 2*maxExpiriesPerCall + 1
-	submit(t, a, series("p", "", n)...)
-	got, err := a.ReceiveBatch(t.Context(), make([]payq.Message, n), payq.WithVisibility(time.Microsecond))
-	require.NoError(t, err)
-	require.Equal(t, n, got)
-	take(t, a, "p-000000")
-	require.Equal(t, n-1, stats(t, b).Ready)
-	require.EqualValues(t, n, stats(t, a).Expired+stats(t, b).Expired)
+	a.MustSubmitBatch(series("p", "", n)...)
+	require.Len(t, a.MustReceiveBatch(n, payq.WithVisibility(time.Microsecond)), n)
+	a.Take("p-000000")
+	require.Equal(t, n-1, b.MustStats().Ready)
+	require.EqualValues(t, n, a.MustStats().Expired+b.MustStats().Expired)
 }
 
 func TestMillionIDsAreForgottenUnderAStatementTimeout(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{}, setting("statement_timeout", "1s"))
+	s, q := newQueue(t, setting("statement_timeout", "1s"))
 	number := q.number
 	s.exec("INSERT INTO "+s.table("payq_ids")+` (queue, id, seq, fingerprint, forget_at)
 		SELECT $1, (10000000 + n)::text, -n, 0, now() - n / 100 * interval '1 ms' FROM generate_series(1, 1000000) n`, number)
@@ -67,7 +63,7 @@ func TestMillionIDsAreForgottenUnderAStatementTimeout(t *testing.T) {
 	})
 	require.Zero(t, s.rows("payq_ids"))
 	require.Equal(t, 1, s.rows("payq_tallies"))
-	require.Zero(t, stats(t, q).Remembered)
+	require.Zero(t, q.MustStats().Remembered)
 }
 
 // pages returns how many pages a call of a function touches. Its effects are rolled back.
@@ -95,7 +91,7 @@ func (s *site) pages(function string, args ...any) int {
 	return fewest
 }
 
-func (s *site) pagesOfTake(q *Queue, group string, floors []time.Time) int {
+func (s *site) pagesOfTake(q handle, group string, floors []time.Time) int {
 	return s.pages("payq_take", q.number, 1, group, micros(long), "", 0, []byte("token"), floors)
 }
 
@@ -114,25 +110,23 @@ func TestPlansDoNotDependOnStatistics(t *testing.T) {
 	s.admin = newPool(t, s.url, maxConns(1)) // one session, which makes its plans while the tables are empty
 	q := s.openOn(s.admin, Config{})
 	requireACycle(t, q)
-	submit(t, q, series("blocked", "long", 30_000)...)
+	q.MustSubmitBatch(series("blocked", "long", 30_000)...)
 	singles := series("p", "", 30_000)
 	for i := range singles {
 		singles[i].Group = singles[i].ID
 	}
-	submit(t, q, singles...)
-	submit(t, q, series("last", "last", 2)...)
-	m := take(t, q, "last-000000", payq.FromGroup("last"))
+	q.MustSubmitBatch(singles...)
+	q.MustSubmitBatch(series("last", "last", 2)...)
+	m := q.Take("last-000000", payq.FromGroup("last"))
 	seq, generation, token := receiptColumns(m.Receipt)
 	p := makePlan([]submission{newSubmission(inGroup("new", "new")), newSubmission(singles[0])}, nil, nil)
 
 	leases := 1
 	for _, statistics := range []string{"of empty tables", "up to date"} {
 		for _, n := range []int{1, 5} {
-			got, err := q.ReceiveBatch(t.Context(), make([]payq.Message, n))
-			require.NoError(t, err)
-			require.Equal(t, n, got)
+			require.Len(t, q.MustReceiveBatch(n), n)
 			leases += n
-			require.Equal(t, leases, stats(t, q).InFlight)
+			require.Equal(t, leases, q.MustStats().InFlight)
 		}
 		for name, pages := range map[string]int{
 			"submit":       s.pages("payq_submit", p.args(q.number)...),
@@ -153,25 +147,24 @@ func TestPlansDoNotDependOnStatistics(t *testing.T) {
 }
 
 // drain receives and acks n payments, and returns how many different ones there were.
-func drain(t *testing.T, q *Queue, n int) int {
+func drain(q handle, n int) int {
 	seen := map[string]bool{}
-	for dst := make([]payq.Message, 500); n > 0; {
-		got, err := q.ReceiveBatch(t.Context(), dst)
-		require.NoError(t, err)
-		require.NoError(t, q.AckBatch(t.Context(), dst[:got]))
-		for _, m := range dst[:got] {
+	for n > 0 {
+		ms := q.MustReceiveBatch(500)
+		q.MustAckBatch(ms)
+		for _, m := range ms {
 			seen[m.ID] = true
 		}
-		n -= got
+		n -= len(ms)
 	}
 	return len(seen)
 }
 
 // awaitFloors receives from an empty queue until its floors have passed the present.
-func awaitFloors(t *testing.T, q *Queue) {
+func awaitFloors(t *testing.T, q handle) {
 	now := time.Now()
 	eventually(t, func() bool {
-		requireEmpty(t, q)
+		q.RequireEmpty()
 		floors := q.scanStart.current()
 		return floors != nil && floors[1].After(now)
 	})
@@ -185,8 +178,8 @@ func TestOldSnapshotLosesNothingAndItsCostPasses(t *testing.T) {
 	s.withoutAutovacuum()
 	q := s.open(Config{})
 	reader := s.begin(pgx.RepeatableRead)
-	submit(t, q, series("p", "", n)...)
-	require.Equal(t, n, drain(t, q, n))
+	q.MustSubmitBatch(series("p", "", n)...)
+	require.Equal(t, n, drain(q, n))
 
 	s.exec("VACUUM " + s.table("payq_payments"))
 	awaitFloors(t, q)
@@ -198,7 +191,7 @@ func TestOldSnapshotLosesNothingAndItsCostPasses(t *testing.T) {
 		s.exec("VACUUM " + s.table("payq_payments"))
 		return s.pagesOfTake(q, "", nil) < 20
 	})
-	require.NoError(t, audit(q))
+	require.NoError(t, audit(q.Queue))
 }
 
 func TestFloorsHideNoPayment(t *testing.T) {
@@ -207,23 +200,21 @@ func TestFloorsHideNoPayment(t *testing.T) {
 	q := s.open(Config{})
 	awaitFloors(t, q)
 
-	tx := s.begin(pgx.ReadCommitted)
-	require.NoError(t, q.SubmitTx(t.Context(), tx, pay("committed late")))
+	tx := s.submitUncommitted(pgx.ReadCommitted, q, pay("committed late"))
 	for range 10 {
-		requireEmpty(t, q)
+		q.RequireEmpty()
 		time.Sleep(scanStartInterval)
 	}
 	require.NoError(t, tx.Commit(t.Context()))
-	take(t, q, "committed late")
+	q.Take("committed late")
 
 	// As if the server's clock had been an hour behind for a moment.
 	awaitFloors(t, q)
-	tx = s.begin(pgx.ReadCommitted)
-	require.NoError(t, q.SubmitTx(t.Context(), tx, pay("early")))
+	tx = s.submitUncommitted(pgx.ReadCommitted, q, pay("early"))
 	_, err := tx.Exec(t.Context(), "UPDATE "+s.table("payq_payments")+" SET due_at = now() - interval '1 hour' WHERE id = 'early'")
 	require.NoError(t, err)
 	require.NoError(t, tx.Commit(t.Context()))
-	require.NoError(t, start(t, func() error { return errorOf(q.Receive(t.Context())) }).result())
+	require.NoError(t, start(t, func() error { return errorOf(q.Receive(t.Context())) }).Result())
 }
 
 func TestBatchOfSeveralPiecesActsAsOne(t *testing.T) {
@@ -241,16 +232,15 @@ func TestBatchOfSeveralPiecesActsAsOne(t *testing.T) {
 	require.ErrorIs(t, refused.Errs[len(ps)-2], payq.ErrSkipped)
 	require.ErrorIs(t, refused.Errs[len(ps)-1], payq.ErrDuplicate)
 
-	ms := make([]payq.Message, len(ps))
-	n, err := q.ReceiveBatch(t.Context(), ms)
-	require.NoError(t, err)
+	ms := q.MustReceiveBatch(len(ps))
+	n := len(ms)
 	require.Equal(t, len(ps)-3, n)
-	for i, m := range ms[:n] {
+	for i, m := range ms {
 		require.Equal(t, ps[i+1].ID, m.ID)
 	}
-	require.ErrorAs(t, q.AckBatch(t.Context(), append(ms[:n], ms[0])), &refused)
+	require.ErrorAs(t, q.AckBatch(t.Context(), append(ms, ms[0])), &refused)
 	require.ErrorIs(t, refused.Errs[n], payq.ErrStaleReceipt)
-	require.Equal(t, n, stats(t, q).Remembered)
+	require.Equal(t, n, q.MustStats().Remembered)
 }
 
 func TestMalformedStoredHeadersAreAnError(t *testing.T) {

@@ -25,8 +25,8 @@ func TestOnlyFreeHandlersLeasePayments(t *testing.T) {
 			r.submit(ids(3 * want)...)
 			r.start(worker.Config{Concurrency: concurrency}, taking(time.Second, nil))
 			for round := range 3 {
-				require.Equal(r, want, r.stats().InFlight)
-				require.EqualValues(r, round*want, r.stats().Acked)
+				require.Equal(r, want, r.queue.MustStats().InFlight)
+				require.EqualValues(r, round*want, r.queue.MustStats().Acked)
 				pass(time.Second)
 			}
 		})
@@ -36,7 +36,7 @@ func TestOnlyFreeHandlersLeasePayments(t *testing.T) {
 func TestHandlersAreStartedAsPaymentsArrive(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
 		r.start(worker.Config{Concurrency: math.MaxInt}, taking(time.Second, nil))
-		waiting := func() int { return r.faulty.count("Receive") - int(r.stats().Delivered) }
+		waiting := func() int { return r.faulty.Count("Receive") - int(r.queue.MustStats().Delivered) }
 		require.Equal(r, 1, waiting())
 
 		for _, id := range ids(100) {
@@ -46,7 +46,7 @@ func TestHandlersAreStartedAsPaymentsArrive(t *testing.T) {
 		require.Equal(r, 2, waiting(), "one payment at a time needs one handler and a spare")
 
 		r.submit("a", "b", "c", "d", "e")
-		require.Equal(r, 5, r.stats().InFlight)
+		require.Equal(r, 5, r.queue.MustStats().InFlight)
 	})
 }
 
@@ -71,8 +71,8 @@ func TestNoPaymentIsLeasedBeforeTheLimiterAllowsIt(t *testing.T) {
 		r.submit(ids(10)...)
 		r.start(worker.Config{Limiter: every(2 * lease)}, returning(nil))
 		for allowed := range uint64(5) {
-			require.Equal(r, allowed, r.stats().Delivered)
-			require.Equal(r, allowed, r.stats().Acked)
+			require.Equal(r, allowed, r.queue.MustStats().Delivered)
+			require.Equal(r, allowed, r.queue.MustStats().Acked)
 			pass(2 * lease)
 		}
 		require.NoError(r, r.shutDown())
@@ -85,7 +85,7 @@ func TestIdleHandlersDoNotHoardPermits(t *testing.T) {
 		r.submit(ids(16)...)
 		pass(time.Hour)
 		r.submit("a", "b", "c")
-		require.Equal(r, 1, r.stats().InFlight)
+		require.Equal(r, 1, r.queue.MustStats().InFlight)
 		pass(time.Minute)
 	})
 }
@@ -95,7 +95,7 @@ func TestLimitersErrorEndsRun(t *testing.T) {
 		r.submit("a")
 		r.start(worker.Config{Limiter: limiterFunc(func(context.Context) error { return errDeclined })}, returning(nil))
 		require.ErrorIs(r, r.result(), errDeclined)
-		require.False(r, r.status("a").Delivered)
+		require.False(r, r.queue.MustLookup("a").Delivered)
 	})
 }
 
@@ -122,7 +122,7 @@ func TestLeasesCarryTheWorkersName(t *testing.T) {
 		bubble(t, payq.Config{}, func(r *rig) {
 			r.start(worker.Config{Name: name}, taking(time.Second, nil))
 			r.submit("a")
-			require.Equal(r, want, r.status("a").Owner)
+			require.Equal(r, want, r.queue.MustLookup("a").Owner)
 		})
 	}
 }
@@ -160,7 +160,7 @@ func TestCompetingWorkersKeepGroupOrderThroughFailuresAndRestarts(t *testing.T) 
 	bubble(t, payq.Config{}, func(r *rig) {
 		for i := range groups * perGroup {
 			p := payq.Payment{ID: fmt.Sprint(i), Group: fmt.Sprint(i % groups), Amount: int64(1 + i/groups)}
-			require.NoError(r, r.queue.Submit(r.Context(), p))
+			r.queue.MustSubmit(p)
 		}
 
 		var mu sync.Mutex
@@ -200,7 +200,7 @@ func TestCompetingWorkersKeepGroupOrderThroughFailuresAndRestarts(t *testing.T) 
 		stop()
 		workers.Wait()
 
-		stats := r.stats()
+		stats := r.queue.MustStats()
 		require.EqualValues(r, groups*perGroup, stats.Acked)
 		require.Positive(r, stats.Nacked)
 		require.Zero(r, stats.Expired)

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/worker"
 )
 
@@ -28,29 +29,27 @@ func TestLogNamesTheFailureButNeverHoldsABodyOrAHeader(t *testing.T) {
 			func(m payq.Message) error { panic(m) },
 			[]string{`level=ERROR msg="handler panicked"`, "type=payq.Message", "log_test.go:"}},
 	} {
-		t.Run(name, func(t *testing.T) {
-			bubble(t, payq.Config{}, func(r *rig) {
-				r.start(worker.Config{Name: "w1", Backoff: constant(time.Hour)},
-					func(_ context.Context, m payq.Message) error { return test.fail(m) })
-				p := payq.Payment{ID: "pay_1", Amount: 1, Body: card, Headers: map[string]string{"auth": token}}
-				require.NoError(r, r.queue.Submit(r.Context(), p))
-				pass(0)
+		subtest(t, name, payq.Config{}, func(r *rig) {
+			r.start(worker.Config{Name: "w1", Backoff: constant(time.Hour)},
+				func(_ context.Context, m payq.Message) error { return test.fail(m) })
+			p := payq.Payment{ID: "pay_1", Amount: 1, Body: card, Headers: map[string]string{"auth": token}}
+			r.queue.MustSubmit(p)
+			pass(0)
 
-				log := r.log.String()
-				for _, want := range append(test.want, "worker=w1", "id=pay_1", "deliveries=1") {
-					require.Contains(r, log, want)
-				}
-				require.NotContains(r, log, card)
-				require.NotContains(r, log, token)
-				require.Contains(r, r.status("pay_1").Reason, card, "the text belongs in the reason")
-			})
+			log := r.log.String()
+			for _, want := range append(test.want, "worker=w1", "id=pay_1", "deliveries=1") {
+				require.Contains(r, log, want)
+			}
+			require.NotContains(r, log, card)
+			require.NotContains(r, log, token)
+			require.Contains(r, r.queue.MustLookup("pay_1").Reason, card, "the text belongs in the reason")
 		})
 	}
 }
 
 func TestFailedRenewalsAreLogged(t *testing.T) {
 	bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
-		r.faulty.inject("ChangeVisibility", failWith(payq.ErrUnavailable))
+		r.faulty.Inject("ChangeVisibility", queuetest.FailWith(payq.ErrUnavailable))
 		r.start(worker.Config{}, taking(2*lease, nil))
 		r.submit("a")
 		pass(lease)
@@ -63,7 +62,7 @@ func TestSuccessIsNotLogged(t *testing.T) {
 		r.start(worker.Config{}, taking(2*lease, nil))
 		r.submit(ids(5)...)
 		require.NoError(r, r.shutDown())
-		require.EqualValues(r, 5, r.stats().Acked)
+		require.EqualValues(r, 5, r.queue.MustStats().Acked)
 		require.Empty(r, r.log.String())
 	})
 }

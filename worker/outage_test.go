@@ -1,7 +1,6 @@
 package worker_test
 
 import (
-	"context"
 	"strings"
 	"testing"
 	"time"
@@ -9,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/worker"
 )
 
@@ -22,90 +22,83 @@ func TestSettlingIsRetriedAndTheHandlerRunsOnce(t *testing.T) {
 		"Postpone": {worker.Postpone(time.Hour), payq.StateDelayed},
 		"Reject":   {worker.Permanent(errDeclined), payq.StateDead},
 	} {
-		t.Run(method, func(t *testing.T) {
-			bubble(t, payq.Config{}, func(r *rig) {
-				r.faulty.injectOnce(method, failWith(payq.ErrUnavailable))
-				r.start(worker.Config{}, returning(test.result))
-				r.submit("a")
-				pass(2 * lease)
-				r.requireState("a", test.want)
-				require.Equal(r, 2, r.faulty.count(method))
-				require.EqualValues(r, 1, r.stats().Delivered)
-			})
+		subtest(t, method, payq.Config{}, func(r *rig) {
+			r.faulty.InjectOnce(method, queuetest.FailWith(payq.ErrUnavailable))
+			r.start(worker.Config{}, returning(test.result))
+			r.submit("a")
+			pass(2 * lease)
+			r.queue.RequireState(test.want, "a")
+			require.Equal(r, 2, r.faulty.Count(method))
+			require.EqualValues(r, 1, r.queue.MustStats().Delivered)
 		})
 	}
 }
 
 func TestSettlingIsRetriedDuringAGracefulStop(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
-		r.faulty.inject("Ack", outage(lease/2))
+		r.faulty.Inject("Ack", queuetest.Outage(lease/2))
 		r.start(worker.Config{}, returning(nil))
 		r.submit("a")
 		require.NoError(r, r.shutDown())
-		r.requireState("a", payq.StateCompleted)
+		r.queue.RequireState(payq.StateCompleted, "a")
 	})
 }
 
 func TestSettlingIsRetriedAfterALongHandler(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
-		r.faulty.inject("Ack", outage(time.Minute+2*time.Second))
+		r.faulty.Inject("Ack", queuetest.Outage(time.Minute+2*time.Second))
 		r.start(worker.Config{}, taking(time.Minute, nil))
 		r.submit("a")
 		pass(time.Minute + lease)
-		r.requireState("a", payq.StateCompleted)
+		r.queue.RequireState(payq.StateCompleted, "a")
 	})
 }
 
 func TestAckWhoseAnswerWasLostIsReportedAsInDoubt(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
-		r.faulty.injectOnce("Ack", func(_ context.Context, call func() error) error {
-			_ = call() // the answer that is lost
-			return payq.ErrUnavailable
-		})
+		r.faulty.InjectOnce("Ack", queuetest.LoseReply)
 		r.start(worker.Config{}, returning(nil))
 		r.submit("a")
 		pass(time.Second)
-		r.requireState("a", payq.StateCompleted)
+		r.queue.RequireState(payq.StateCompleted, "a")
 		require.Contains(r, r.log.String(), "result may not have been recorded")
 		require.NoError(r, r.shutDown())
 	})
 }
 
 func TestSettlingGivesUpOnceTheLeaseIsOver(t *testing.T) {
-	for name, fault := range map[string]fault{
-		"unavailable": failWith(payq.ErrUnavailable), "hanging": hang, "other error": failWith(errDeclined),
+	for name, fault := range map[string]queuetest.Fault{
+		"unavailable": queuetest.FailWith(payq.ErrUnavailable), "hanging": queuetest.Hang, "other error": queuetest.FailWith(errDeclined),
 	} {
-		t.Run(name, func(t *testing.T) {
-			bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
-				r.faulty.inject("Ack", fault)
-				r.start(worker.Config{Concurrency: 1}, returning(nil))
-				r.submit("a")
-				pass(lease + time.Second)
-				require.Contains(r, r.log.String(), "result not recorded")
+		subtest(t, name, payq.Config{MaxDeliveries: 1}, func(r *rig) {
+			r.faulty.Inject("Ack", fault)
+			r.start(worker.Config{Concurrency: 1}, returning(nil))
+			r.submit("a")
+			pass(lease + time.Second)
+			require.Contains(r, r.log.String(), "result not recorded")
 
-				r.faulty.inject("Ack", nil)
-				r.submit("b")
-				r.requireState("b", payq.StateCompleted)
-			})
+			r.faulty.Inject("Ack", nil)
+			r.submit("b")
+			r.queue.RequireState(payq.StateCompleted, "b")
 		})
 	}
 }
 
 func TestReceiveIsRetriedWithPausesThroughAnOutage(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
-		r.faulty.inject("Receive", outage(time.Minute))
+		r.faulty.Inject("Receive", queuetest.Outage(time.Minute))
 		r.start(worker.Config{}, returning(nil))
 		r.submit("a")
 		pass(time.Minute + 2*time.Second)
-		r.requireState("a", payq.StateCompleted)
-		require.Less(r, r.faulty.count("Receive"), 80)
+		r.queue.RequireState(payq.StateCompleted, "a")
+		require.Less(r, r.faulty.Count("Receive"), 80)
 		require.InDelta(r, 6, strings.Count(r.log.String(), "queue unavailable"), 1)
 	})
 }
 
 func TestStopDuringAnOutageIsPromptAndClean(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
-		r.faulty.inject("Receive", failWith(payq.ErrUnavailable))
+		r.faulty.Inject("Receive", queuetest.FailWith(payq.ErrUnavailable))
 		r.start(worker.Config{}, returning(nil))
 		pass(time.Minute)
 		start := time.Now()

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/worker"
 )
 
@@ -18,19 +19,17 @@ func TestLeaseIsRenewedWhileTheHandlerRuns(t *testing.T) {
 		"a shorter one":      {3 * time.Second, 3 * time.Second},
 		"a longer one":       {time.Minute, time.Minute},
 	} {
-		t.Run(name, func(t *testing.T) {
-			bubble(t, payq.Config{}, func(r *rig) {
-				r.start(worker.Config{Visibility: test.visibility}, taking(10*test.length+time.Millisecond, nil))
-				r.submit("a")
-				for range 30 {
-					require.Equal(r, test.length, time.Until(r.status("a").VisibleAt))
-					pass(test.length / 3)
-				}
-				pass(10 * test.length)
-				r.requireState("a", payq.StateCompleted)
-				require.EqualValues(r, 1, r.stats().Delivered)
-				require.Equal(r, 30, r.faulty.count("ChangeVisibility"))
-			})
+		subtest(t, name, payq.Config{}, func(r *rig) {
+			r.start(worker.Config{Visibility: test.visibility}, taking(10*test.length+time.Millisecond, nil))
+			r.submit("a")
+			for range 30 {
+				require.Equal(r, test.length, time.Until(r.queue.MustLookup("a").VisibleAt))
+				pass(test.length / 3)
+			}
+			pass(10 * test.length)
+			r.queue.RequireState(payq.StateCompleted, "a")
+			require.EqualValues(r, 1, r.queue.MustStats().Delivered)
+			require.Equal(r, 30, r.faulty.Count("ChangeVisibility"))
 		})
 	}
 }
@@ -46,41 +45,33 @@ func TestQuickHandlersRenewNothingAndASlowOneAfterThemDoes(t *testing.T) {
 		})
 		r.submit(ids(20)...)
 		require.NoError(r, r.queue.WaitIdle(r.Context()))
-		require.Zero(r, r.faulty.count("ChangeVisibility"))
+		require.Zero(r, r.faulty.Count("ChangeVisibility"))
 
 		r.submit("slow")
 		require.NoError(r, r.queue.WaitIdle(r.Context()))
-		require.Zero(r, r.stats().Expired)
+		require.Zero(r, r.queue.MustStats().Expired)
 	})
 }
 
 func TestSlowReceiveDoesNotShortenRenewals(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
-		r.faulty.injectOnce("Receive", func(_ context.Context, call func() error) error {
-			r.faulty.injectOnce("Receive", replyAfter(lease-time.Second))
+		r.faulty.InjectOnce("Receive", func(_ context.Context, call func() error) error {
+			r.faulty.InjectOnce("Receive", queuetest.ReplyAfter(lease-time.Second))
 			return call()
 		})
 		r.start(worker.Config{Concurrency: 2}, taking(2*lease, nil))
 		r.submit("prompt", "slow")
 		pass(lease - time.Second)
 		for _, id := range []string{"prompt", "slow"} {
-			require.GreaterOrEqual(r, time.Until(r.status(id).VisibleAt), lease*2/3)
+			require.GreaterOrEqual(r, time.Until(r.queue.MustLookup(id).VisibleAt), lease*2/3)
 		}
 	})
-}
-
-// replyAfter makes the call, and holds its answer back for d.
-func replyAfter(d time.Duration) fault {
-	return func(_ context.Context, call func() error) error {
-		defer time.Sleep(d)
-		return call()
-	}
 }
 
 func TestLeaseThatRanOutOnItsWayIsNotHandled(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
 		deliveries := make(chan int, 2)
-		r.faulty.injectOnce("Receive", replyAfter(lease))
+		r.faulty.InjectOnce("Receive", queuetest.ReplyAfter(lease))
 		r.start(worker.Config{Concurrency: 1}, func(_ context.Context, m payq.Message) error {
 			deliveries <- m.Deliveries
 			return nil
@@ -95,54 +86,52 @@ func TestLeaseThatRanOutOnItsWayIsNotHandled(t *testing.T) {
 func TestLeasesThatKeepRunningOutDoNotRaceThroughTheBacklog(t *testing.T) {
 	bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
 		r.submit(ids(1000)...)
-		r.faulty.inject("Receive", replyAfter(time.Microsecond))
+		r.faulty.Inject("Receive", queuetest.ReplyAfter(time.Microsecond))
 		r.start(worker.Config{Concurrency: 1, Visibility: 30}, returning(nil)) // meant as seconds
 		pass(10 * time.Second)
-		require.Less(r, r.stats().Dead, 20)
+		require.Less(r, r.queue.MustStats().Dead, 20)
 
-		r.faulty.inject("Receive", nil)
+		r.faulty.Inject("Receive", nil)
 		pass(2 * time.Second)
-		require.Zero(r, r.stats().Ready, "full speed once the leases arrive in time")
+		require.Zero(r, r.queue.MustStats().Ready, "full speed once the leases arrive in time")
 	})
 }
 
 func TestRenewalsAreRetriedThroughAnOutage(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
-		r.faulty.inject("ChangeVisibility", outage(lease-time.Second))
+		r.faulty.Inject("ChangeVisibility", queuetest.Outage(lease-time.Second))
 		r.start(worker.Config{}, func(ctx context.Context, _ payq.Message) error {
 			time.Sleep(3 * lease)
 			return ctx.Err()
 		})
 		r.submit("a")
 		pass(3 * lease)
-		r.requireState("a", payq.StateCompleted)
-		require.Zero(r, r.stats().Expired)
+		r.queue.RequireState(payq.StateCompleted, "a")
+		require.Zero(r, r.queue.MustStats().Expired)
 	})
 }
 
 func TestLostLeaseEndsTheHandlersContext(t *testing.T) {
 	for name, test := range map[string]struct {
-		renewal fault
+		renewal queuetest.Fault
 		after   time.Duration
 	}{
-		"refused":     {failWith(payq.ErrStaleReceipt), lease / 3},
-		"unavailable": {failWith(payq.ErrUnavailable), lease},
-		"other error": {failWith(errDeclined), lease},
-		"hanging":     {hang, lease},
+		"refused":     {queuetest.FailWith(payq.ErrStaleReceipt), lease / 3},
+		"unavailable": {queuetest.FailWith(payq.ErrUnavailable), lease},
+		"other error": {queuetest.FailWith(errDeclined), lease},
+		"hanging":     {queuetest.Hang, lease},
 		"deaf to its context": {func(context.Context, func() error) error {
 			time.Sleep(lease)
 			return nil
 		}, lease},
 	} {
-		t.Run(name, func(t *testing.T) {
-			bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
-				handler, endings := untilCanceled()
-				r.faulty.inject("ChangeVisibility", test.renewal)
-				r.start(worker.Config{}, handler)
-				r.submit("a")
-				require.Equal(r, ending{test.after, worker.ErrLeaseLost}, <-endings)
-				require.True(r, r.running())
-			})
+		subtest(t, name, payq.Config{MaxDeliveries: 1}, func(r *rig) {
+			handler, endings := untilCanceled()
+			r.faulty.Inject("ChangeVisibility", test.renewal)
+			r.start(worker.Config{}, handler)
+			r.submit("a")
+			require.Equal(r, ending{test.after, worker.ErrLeaseLost}, <-endings)
+			require.True(r, r.running())
 		})
 	}
 }
@@ -150,9 +139,9 @@ func TestLostLeaseEndsTheHandlersContext(t *testing.T) {
 func TestSlowRenewalCountsFromWhenItWasSent(t *testing.T) {
 	bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
 		handler, endings := untilCanceled()
-		r.faulty.inject("ChangeVisibility", func(ctx context.Context, call func() error) error {
-			r.faulty.inject("ChangeVisibility", hang)
-			return replyAfter(2*time.Second)(ctx, call)
+		r.faulty.Inject("ChangeVisibility", func(ctx context.Context, call func() error) error {
+			r.faulty.Inject("ChangeVisibility", queuetest.Hang)
+			return queuetest.ReplyAfter(2*time.Second)(ctx, call)
 		})
 		r.start(worker.Config{}, handler)
 		r.submit("a")
@@ -162,11 +151,11 @@ func TestSlowRenewalCountsFromWhenItWasSent(t *testing.T) {
 
 func TestBlockedRenewalDoesNotHoldUpTheAck(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
-		r.faulty.inject("ChangeVisibility", hang)
+		r.faulty.Inject("ChangeVisibility", queuetest.Hang)
 		r.start(worker.Config{}, taking(lease/2, nil))
 		r.submit("a")
 		pass(lease / 2)
-		r.requireState("a", payq.StateCompleted)
+		r.queue.RequireState(payq.StateCompleted, "a")
 
 		start := time.Now()
 		require.NoError(r, r.shutDown())
@@ -184,7 +173,7 @@ func TestTimeoutEndsTheHandlersContextAndCountsAsAFailure(t *testing.T) {
 			r.submit("a")
 			pass(want)
 			require.Equal(r, ending{want, context.DeadlineExceeded}, <-endings)
-			require.Equal(r, context.DeadlineExceeded.Error(), r.status("a").Reason)
+			require.Equal(r, context.DeadlineExceeded.Error(), r.queue.MustLookup("a").Reason)
 		})
 	}
 }
@@ -199,9 +188,9 @@ func TestStuckHandlerLosesItsLeaseAfterTimeout(t *testing.T) {
 		})
 		r.submit("a")
 		pass(time.Minute)
-		r.requireState("a", payq.StateInFlight)
+		r.queue.RequireState(payq.StateInFlight, "a")
 		pass(lease)
-		r.requireState("a", payq.StateCompleted)
+		r.queue.RequireState(payq.StateCompleted, "a")
 
 		pass(time.Hour)
 		require.Contains(r, r.log.String(), "lease lost before the result was recorded")
@@ -236,7 +225,7 @@ func TestHandlersContextHasTheCallersValuesAndEndsWithTheHandler(t *testing.T) {
 
 // shrinking gives its second lease a ninth of the length of the first.
 type shrinking struct {
-	*payq.Queue
+	worker.Queue
 	receives int
 }
 
@@ -259,6 +248,6 @@ func TestShortLeaseAfterALongOneIsRenewedInTime(t *testing.T) {
 			}
 			return nil
 		}, worker.Config{Concurrency: 1}))
-		r.requireState("slow", payq.StateCompleted)
+		r.queue.RequireState(payq.StateCompleted, "slow")
 	})
 }

@@ -58,21 +58,19 @@ func TestHandlersResultSettlesThePayment(t *testing.T) {
 			returning((*fs.PathError)(nil)),
 			retried(backoff, "panic: runtime error: invalid memory address or nil pointer dereference")},
 	} {
-		t.Run(name, func(t *testing.T) {
-			bubble(t, payq.Config{}, func(r *rig) {
-				r.start(worker.Config{Concurrency: 1, Backoff: constant(backoff)}, test.handler)
-				// The second payment shows that the only handler's place survived the first.
-				for _, id := range ids(2) {
-					r.submit(id)
-					s := r.status(id)
-					got := outcome{state: s.State, deliveries: s.Deliveries, reason: s.Reason}
-					if !s.VisibleAt.IsZero() {
-						got.delay = time.Until(s.VisibleAt)
-					}
-					require.Equal(r, test.want, got)
+		subtest(t, name, payq.Config{}, func(r *rig) {
+			r.start(worker.Config{Concurrency: 1, Backoff: constant(backoff)}, test.handler)
+			// The second payment shows that the only handler's place survived the first.
+			for _, id := range ids(2) {
+				r.submit(id)
+				s := r.queue.MustLookup(id)
+				got := outcome{state: s.State, deliveries: s.Deliveries, reason: s.Reason}
+				if !s.VisibleAt.IsZero() {
+					got.delay = time.Until(s.VisibleAt)
 				}
-				require.NoError(r, r.shutDown())
-			})
+				require.Equal(r, test.want, got)
+			}
+			require.NoError(r, r.shutDown())
 		})
 	}
 }
@@ -85,8 +83,8 @@ func TestErrSettledLeavesThePaymentAlone(t *testing.T) {
 		})
 		r.submit("a")
 		pass(2 * lease)
-		r.requireState("a", payq.StateCompleted)
-		require.Zero(r, r.stats().StaleReceipts)
+		r.queue.RequireState(payq.StateCompleted, "a")
+		require.Zero(r, r.queue.MustStats().StaleReceipts)
 		require.Empty(r, r.log.String())
 	})
 }
@@ -111,7 +109,7 @@ func TestFailuresBackOffUntilThePaymentIsDead(t *testing.T) {
 		for _, minutes := range []time.Duration{0, 1, 3, 6} {
 			require.Equal(r, minutes*time.Minute, <-calls)
 		}
-		r.requireState("a", payq.StateDead)
+		r.queue.RequireState(payq.StateDead, "a")
 	})
 }
 
@@ -119,7 +117,7 @@ func TestNegativeBackoffRetriesAtOnce(t *testing.T) {
 	bubble(t, payq.Config{MaxDeliveries: 3}, func(r *rig) {
 		r.start(worker.Config{Backoff: constant(-time.Hour)}, returning(errDeclined))
 		r.submit("a")
-		require.EqualValues(r, 3, r.stats().Nacked)
+		require.EqualValues(r, 3, r.queue.MustStats().Nacked)
 	})
 }
 
@@ -128,7 +126,7 @@ func TestDefaultBackoffGrowsFromASecondToFifteenMinutes(t *testing.T) {
 		r.start(worker.Config{}, returning(errDeclined))
 		r.submit("a")
 		for ceiling := time.Second; ceiling < 24*time.Hour; ceiling *= 2 {
-			delay := time.Until(r.status("a").VisibleAt)
+			delay := time.Until(r.queue.MustLookup("a").VisibleAt)
 			require.LessOrEqual(r, delay, min(ceiling, 15*time.Minute))
 			require.GreaterOrEqual(r, delay, min(ceiling, 15*time.Minute)/2)
 			pass(delay)
@@ -147,7 +145,7 @@ func TestPostponingNeverMakesADeadLetter(t *testing.T) {
 		})
 		r.submit("a")
 		pass(9 * time.Second)
-		r.requireState("a", payq.StateCompleted)
+		r.queue.RequireState(payq.StateCompleted, "a")
 		require.Empty(r, r.log.String())
 	})
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/worker"
 )
 
@@ -24,8 +25,8 @@ func TestStopLetsABusyHandlerFinishAndTakesNothingMore(t *testing.T) {
 
 		require.NoError(r, r.result())
 		require.Equal(r, 2*lease, time.Since(start))
-		r.requireState("busy", payq.StateCompleted)
-		require.False(r, r.status("later").Delivered)
+		r.queue.RequireState(payq.StateCompleted, "busy")
+		require.False(r, r.queue.MustLookup("later").Delivered)
 	})
 }
 
@@ -34,7 +35,7 @@ func TestFailureDuringAGracefulStopCounts(t *testing.T) {
 		r.start(worker.Config{}, taking(time.Second, errDeclined))
 		r.submit("a")
 		require.NoError(r, r.shutDown())
-		r.requireState("a", payq.StateDead)
+		r.queue.RequireState(payq.StateDead, "a")
 	})
 }
 
@@ -45,13 +46,13 @@ func TestEndedContextTakesNothing(t *testing.T) {
 		cancel()
 		r.startUnder(ctx, worker.Config{}, returning(nil))
 		require.NoError(r, r.result())
-		require.False(r, r.status("a").Delivered)
+		require.False(r, r.queue.MustLookup("a").Delivered)
 	})
 }
 
 func TestPaymentReceivedAsTheContextEndsIsRun(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
-		r.faulty.inject("Receive", func(_ context.Context, call func() error) error {
+		r.faulty.Inject("Receive", func(_ context.Context, call func() error) error {
 			err := call()
 			r.stop()
 			return err
@@ -59,19 +60,19 @@ func TestPaymentReceivedAsTheContextEndsIsRun(t *testing.T) {
 		r.start(worker.Config{}, func(ctx context.Context, _ payq.Message) error { return ctx.Err() })
 		r.submit("a")
 		require.NoError(r, r.result())
-		r.requireState("a", payq.StateCompleted)
+		r.queue.RequireState(payq.StateCompleted, "a")
 	})
 }
 
 func TestPaymentReceivedAfterShutdownTimeoutIsGivenBackUncounted(t *testing.T) {
 	bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
-		r.faulty.inject("Receive", replyAfter(2*time.Second))
+		r.faulty.Inject("Receive", queuetest.ReplyAfter(2*time.Second))
 		r.start(worker.Config{ShutdownTimeout: time.Second}, returning(nil))
 		r.submit("a")
 		require.ErrorIs(r, r.shutDown(), context.DeadlineExceeded)
 		pass(time.Second)
-		r.requireState("a", payq.StateReady)
-		require.Zero(r, r.status("a").Deliveries)
+		r.queue.RequireState(payq.StateReady, "a")
+		require.Zero(r, r.queue.MustLookup("a").Deliveries)
 	})
 }
 
@@ -81,18 +82,16 @@ func TestShutdownTimeoutOnTheLastDeliveryMakesNoDeadLetter(t *testing.T) {
 		"Permanent":           worker.Permanent,
 		"a panic":             func(err error) error { panic(err) },
 	} {
-		t.Run(name, func(t *testing.T) {
-			bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
-				wait, endings := untilCanceled()
-				r.start(worker.Config{}, func(ctx context.Context, m payq.Message) error { return fail(wait(ctx, m)) })
-				r.submit("a")
+		subtest(t, name, payq.Config{MaxDeliveries: 1}, func(r *rig) {
+			wait, endings := untilCanceled()
+			r.start(worker.Config{}, func(ctx context.Context, m payq.Message) error { return fail(wait(ctx, m)) })
+			r.submit("a")
 
-				err := r.shutDown()
-				require.ErrorIs(r, err, context.DeadlineExceeded)
-				require.Equal(r, ending{20 * time.Second, err}, <-endings)
-				r.requireState("a", payq.StateReady)
-				require.Zero(r, r.status("a").Deliveries)
-			})
+			err := r.shutDown()
+			require.ErrorIs(r, err, context.DeadlineExceeded)
+			require.Equal(r, ending{20 * time.Second, err}, <-endings)
+			r.queue.RequireState(payq.StateReady, "a")
+			require.Zero(r, r.queue.MustLookup("a").Deliveries)
 		})
 	}
 }
@@ -106,7 +105,7 @@ func TestShutdownTimeoutDoesNotWaitAndALateSuccessIsRecorded(t *testing.T) {
 		require.Equal(r, time.Second, time.Since(start))
 
 		pass(lease / 2)
-		r.requireState("a", payq.StateCompleted)
+		r.queue.RequireState(payq.StateCompleted, "a")
 	})
 }
 
@@ -116,12 +115,12 @@ func TestShutdownTimeoutStopsRenewals(t *testing.T) {
 			r.start(worker.Config{ShutdownTimeout: timeout}, taking(time.Hour, nil))
 			r.submit("a")
 			require.Error(r, r.shutDown())
-			renewals := r.faulty.count("ChangeVisibility")
+			renewals := r.faulty.Count("ChangeVisibility")
 
 			pass(lease)
-			r.requireState("a", payq.StateReady)
+			r.queue.RequireState(payq.StateReady, "a")
 			pass(time.Hour)
-			require.Equal(r, renewals, r.faulty.count("ChangeVisibility"))
+			require.Equal(r, renewals, r.faulty.Count("ChangeVisibility"))
 		})
 	}
 }
@@ -138,7 +137,7 @@ func TestFinalErrorFromAnyCallEndsRun(t *testing.T) {
 	for _, final := range []error{payq.ErrClosed, payq.ErrStorage} {
 		for _, method := range []string{"Receive", "ChangeVisibility", "Ack"} {
 			bubble(t, payq.Config{}, func(r *rig) {
-				r.faulty.injectOnce(method, failWith(final))
+				r.faulty.InjectOnce(method, queuetest.FailWith(final))
 				r.start(worker.Config{}, taking(lease/2, nil))
 				r.submit("a")
 				require.ErrorIs(r, r.result(), final, method)
@@ -152,20 +151,18 @@ func TestErrorFromReceiveEndsRunAfterTheRunningHandlers(t *testing.T) {
 		work time.Duration
 		late bool
 	}{"in time": {time.Second, false}, "late": {25 * time.Second, true}} {
-		t.Run(name, func(t *testing.T) {
-			bubble(t, payq.Config{}, func(r *rig) {
-				r.start(worker.Config{}, taking(test.work, nil))
-				r.faulty.inject("Receive", failWith(errDeclined))
-				r.submit("a")
+		subtest(t, name, payq.Config{}, func(r *rig) {
+			r.start(worker.Config{}, taking(test.work, nil))
+			r.faulty.Inject("Receive", queuetest.FailWith(errDeclined))
+			r.submit("a")
 
-				err := r.result()
-				require.ErrorIs(r, err, errDeclined)
-				if test.late {
-					require.ErrorIs(r, err, context.DeadlineExceeded)
-					pass(5 * time.Second)
-				}
-				r.requireState("a", payq.StateCompleted)
-			})
+			err := r.result()
+			require.ErrorIs(r, err, errDeclined)
+			if test.late {
+				require.ErrorIs(r, err, context.DeadlineExceeded)
+				pass(5 * time.Second)
+			}
+			r.queue.RequireState(payq.StateCompleted, "a")
 		})
 	}
 }

@@ -13,7 +13,6 @@ import (
 	"slices"
 	"syscall"
 	"testing"
-	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -29,7 +28,7 @@ func lastWrite(q journaled, call func(), visit func(*memfs.FS)) {
 	end := func() int {
 		const headerBytes, frameBytes = 64, 8
 		size := headerBytes
-		for _, record := range journalRecords(q.t, q.fs.Files()) {
+		for _, record := range journalRecords(q.T, q.fs.Files()) {
 			size += frameBytes + len(record)
 		}
 		return size
@@ -38,7 +37,7 @@ func lastWrite(q journaled, call func(), visit func(*memfs.FS)) {
 	call()
 	files, last := q.fs.Files(), end()
 	segment := files[journalSegment]
-	require.Greater(q.t, last, first)
+	require.Greater(q.T, last, first)
 	for size := first; size <= last; size++ {
 		for _, zeros := range []int{0, 512} {
 			files[journalSegment] = slices.Concat(segment[:size], make([]byte, zeros))
@@ -54,7 +53,7 @@ func TestJournalDropsALastRecordCutAtAnyByteAndGoesOn(t *testing.T) {
 	lastWrite(q, func() { q.submit("cut") }, func(fs *memfs.FS) {
 		q := openJournal(t, fs, payq.Config{})
 		q.submit("new")
-		outcomes[fmt.Sprint(openJournal(t, q.powerCut(), payq.Config{Shards: 1}).drain())] = true
+		outcomes[fmt.Sprint(openJournal(t, q.powerCut(), payq.Config{Shards: 1}).Drain())] = true
 	})
 	assert.ElementsMatch(t, []string{"[first second new]", "[first second cut new]"}, slices.Collect(maps.Keys(outcomes)))
 }
@@ -81,7 +80,7 @@ func TestJournalCutInsideAGroupsChangeLeavesAllOfItOrNone(t *testing.T) {
 				copy(files[journalSegment], header)
 				fs = memfs.FromFiles(files)
 				for _, fs := range []*memfs.FS{compacted(t, fs), fs} {
-					outcomes[fmt.Sprint(openJournal(t, fs, payq.Config{}).drain())] = true
+					outcomes[fmt.Sprint(openJournal(t, fs, payq.Config{}).Drain())] = true
 				}
 			})
 			assert.ElementsMatch(t, []string{"[g/1 g/2 g/3]", test.want}, slices.Collect(maps.Keys(outcomes)))
@@ -177,7 +176,7 @@ func TestOpenRefusesASecondOwnerUntilTheFirstCloses(t *testing.T) {
 	assert.ErrorContains(t, requireRefused(t, dir, dir, payq.ErrLocked), "another queue")
 	q.submit("after")
 	require.NoError(t, q.Close())
-	assert.Equal(t, []string{"before", "after"}, openRealJournal(t, dir, payq.Config{Shards: 1}).drain())
+	assert.Equal(t, []string{"before", "after"}, openRealJournal(t, dir, payq.Config{Shards: 1}).Drain())
 }
 
 func TestOpenRefusesADamagedJournalAndTakesItOnceMended(t *testing.T) {
@@ -193,20 +192,18 @@ func TestOpenRefusesADamagedJournalAndTakesItOnceMended(t *testing.T) {
 			"cut short": {whole[:len(whole)-1], "past the end of the file|checksum mismatch"},
 			"flipped":   {flipped, "checksum mismatch"},
 		} {
-			t.Run(name+" "+damage, func(t *testing.T) {
-				synctest.Test(t, func(t *testing.T) {
-					dir := copyOfFixture(t)
-					path := filepath.Join(dir, name)
-					require.NoError(t, os.Remove(path))
-					if test.data != nil {
-						require.NoError(t, os.WriteFile(path, test.data, 0o600))
-					}
-					err := requireRefused(t, dir, dir, payq.ErrCorrupt)
-					assert.Regexp(t, name+` at offset \d+: .*(`+test.cause+")", err)
+			subtestInBubble(t, name+" "+damage, func(t *testing.T) {
+				dir := copyOfFixture(t)
+				path := filepath.Join(dir, name)
+				require.NoError(t, os.Remove(path))
+				if test.data != nil {
+					require.NoError(t, os.WriteFile(path, test.data, 0o600))
+				}
+				err := requireRefused(t, dir, dir, payq.ErrCorrupt)
+				assert.Regexp(t, name+` at offset \d+: .*(`+test.cause+")", err)
 
-					require.NoError(t, os.WriteFile(path, whole, 0o600))
-					assert.Len(t, openRealJournal(t, dir, payq.Config{}).unfinished(), len(fixtureUnfinished(bubbleEpoch)))
-				})
+				require.NoError(t, os.WriteFile(path, whole, 0o600))
+				assert.Len(t, openRealJournal(t, dir, payq.Config{}).unfinished(), len(fixtureUnfinished(bubbleEpoch)))
 			})
 		}
 	}

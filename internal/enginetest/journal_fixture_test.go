@@ -90,7 +90,7 @@ func TestFirstFormatFixtureOpensWithAllThatItHolds(t *testing.T) {
 			want[status.ID] = status
 		}
 		assert.Equal(t, want, q.unfinished())
-		assert.Equal(t, 7, q.stats().Remembered)
+		assert.Equal(t, 7, q.MustStats().Remembered)
 
 		// The first two have only their fingerprints, in the snapshot.
 		for p, state := range map[[2]string]payq.State{
@@ -105,11 +105,11 @@ func TestFirstFormatFixtureOpensWithAllThatItHolds(t *testing.T) {
 			assert.ErrorIs(t, q.Submit(t.Context(), fixturePayment(id, "another")), payq.ErrConflict, id)
 		}
 
-		assert.Equal(t, []string{"exposed", "redriven/1", "crashed/1", "least", "order/2", "leased/1", "low"}, q.drain())
+		assert.Equal(t, []string{"exposed", "redriven/1", "crashed/1", "least", "order/2", "leased/1", "low"}, q.Drain())
 		time.Sleep(4 * time.Hour)
-		assert.Equal(t, []string{"zahlung-ü", "retry/1", "postponed/1"}, q.drain())
+		assert.Equal(t, []string{"zahlung-ü", "retry/1", "postponed/1"}, q.Drain())
 		require.NoError(t, q.Redrive(t.Context(), "dead/1"))
-		assert.Equal(t, []string{"dead/1", "dead/2", "dead/3"}, q.drain())
+		assert.Equal(t, []string{"dead/1", "dead/2", "dead/3"}, q.Drain())
 
 		// These finished under a Retention of a day, and the others under none.
 		time.Sleep(48 * time.Hour)

@@ -118,14 +118,14 @@ func FuzzReplay(f *testing.F) {
 				return
 			}
 			q := adoptJournal(t, opened, fs)
-			want, remembered := q.unfinished(), q.stats().Remembered
+			want, remembered := q.unfinished(), q.MustStats().Remembered
 			if fs = q.closed(); generationsAreUsedUp(t, fs) {
 				return
 			}
 			q = openJournal(t, compacted(t, fs), payq.Config{Shards: 3})
 			require.Equal(t, want, q.unfinished())
-			require.Equal(t, remembered, q.stats().Remembered)
-			q.drain()
+			require.Equal(t, remembered, q.MustStats().Remembered)
+			q.Drain()
 		})
 	})
 }

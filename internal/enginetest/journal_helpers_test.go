@@ -13,6 +13,7 @@ import (
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/journal/memfs"
+	"github.com/payq/payq/internal/queuetest"
 )
 
 const (
@@ -35,10 +36,16 @@ func atClock(t *testing.T, since time.Duration, test func(*testing.T)) {
 	})
 }
 
-// journaled is a queue on a journal, with verbs that must succeed.
+// subtestInBubble runs test under a name, on a fake clock.
+func subtestInBubble(t *testing.T, name string, test func(*testing.T)) {
+	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
+}
+
+// journaled is a queue on a journal. Its unexported verbs name payments by id
+// alone, as journalPayment describes.
 type journaled struct {
 	*payq.Queue
-	t  *testing.T
+	*queuetest.Driver
 	fs *memfs.FS // nil on real files
 }
 
@@ -47,7 +54,7 @@ func adoptJournal(t *testing.T, q *payq.Queue, fs *memfs.FS) journaled {
 		assert.NoError(t, q.Close())
 		assert.NoError(t, engine.Audit(q))
 	})
-	return journaled{q, t, fs}
+	return journaled{q, queuetest.Drive(t, q), fs}
 }
 
 func openJournalWith(t *testing.T, fs *memfs.FS, cfg payq.Config, opts journal.Options) journaled {
@@ -73,7 +80,7 @@ func openRealJournal(t *testing.T, dir string, cfg payq.Config) journaled {
 // The three ways to stop. Each returns the files that the next Open finds.
 
 func (q journaled) closed() *memfs.FS {
-	require.NoError(q.t, q.Close())
+	require.NoError(q.T, q.Close())
 	return q.fs.PowerCut(nil)
 }
 
@@ -100,12 +107,8 @@ func compacted(t *testing.T, fs *memfs.FS) *memfs.FS {
 // after the files, both as they are and compacted.
 func afterEveryStop(t *testing.T, before func(*testing.T) journaled, after func(*testing.T, *memfs.FS)) {
 	for name, stop := range journalStops {
-		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { after(t, stop(before(t))) })
-		})
-		t.Run(name+" and compacted", func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { after(t, compacted(t, stop(before(t)))) })
-		})
+		subtestInBubble(t, name, func(t *testing.T) { after(t, stop(before(t))) })
+		subtestInBubble(t, name+" and compacted", func(t *testing.T) { after(t, compacted(t, stop(before(t)))) })
 	}
 }
 
@@ -124,68 +127,34 @@ func delayedJournalPayment(id string, delay time.Duration) payq.Payment {
 	return p
 }
 
-func (q journaled) put(ps ...payq.Payment) {
-	q.t.Helper()
-	for _, p := range ps {
-		require.NoError(q.t, q.Submit(q.t.Context(), p))
-	}
-}
-
 func (q journaled) submit(ids ...string) {
-	q.t.Helper()
+	q.T.Helper()
 	for _, id := range ids {
-		q.put(journalPayment(id))
+		q.MustSubmit(journalPayment(id))
 	}
 }
 
 // take receives the payment with this id, which must be the next of its group or of the queue.
 func (q journaled) take(id string, opts ...payq.ReceiveOption) payq.Message {
-	q.t.Helper()
+	q.T.Helper()
 	if group := journalPayment(id).Group; group != "" {
 		opts = append(opts, payq.FromGroup(group))
 	}
-	m, err := q.TryReceive(q.t.Context(), opts...)
-	require.NoError(q.t, err)
-	require.Equal(q.t, id, m.ID)
-	return m
+	return q.Take(id, opts...)
 }
 
 func (q journaled) complete(id string) payq.Message {
-	q.t.Helper()
+	q.T.Helper()
 	m := q.take(id)
-	require.NoError(q.t, q.Ack(q.t.Context(), id, m.Receipt))
+	q.MustAck(m)
 	return m
-}
-
-func (q journaled) nack(id string, delay time.Duration, reason string) {
-	q.t.Helper()
-	require.NoError(q.t, q.Nack(q.t.Context(), id, q.take(id).Receipt, delay, reason))
-}
-
-func (q journaled) reject(id, reason string) {
-	q.t.Helper()
-	require.NoError(q.t, q.Reject(q.t.Context(), id, q.take(id).Receipt, reason))
-}
-
-// drain completes all that is or becomes ready, and returns the ids in order.
-func (q journaled) drain() (ids []string) {
-	q.t.Helper()
-	for {
-		m, err := q.TryReceive(q.t.Context())
-		if errors.Is(err, payq.ErrEmpty) {
-			return ids
-		}
-		require.NoError(q.t, err)
-		require.NoError(q.t, q.Ack(q.t.Context(), m.ID, m.Receipt))
-		ids = append(ids, m.ID)
-	}
 }
 
 // status is Lookup, with the zero Status for an unknown id.
 func (q journaled) status(id string) payq.Status {
-	status, err := q.Lookup(q.t.Context(), id)
+	status, err := q.Lookup(q.T.Context(), id)
 	if err != nil && !errors.Is(err, payq.ErrNotFound) {
-		require.NoError(q.t, err)
+		require.NoError(q.T, err)
 	}
 	return statusInUTC(status)
 }
@@ -196,23 +165,11 @@ func statusInUTC(s payq.Status) payq.Status {
 	return s
 }
 
-func (q journaled) stats() payq.Stats {
-	q.t.Helper()
-	stats, err := q.Stats(q.t.Context())
-	require.NoError(q.t, err)
-	return stats
-}
-
 // unfinished returns every unfinished payment, by id.
 func (q journaled) unfinished() map[string]payq.Status {
 	all := map[string]payq.Status{}
-	for state := payq.StateReady; state <= payq.StateDead; state++ {
-		for status, err := range q.List(q.t.Context(), state) {
-			if err != nil {
-				require.NoError(q.t, err)
-			}
-			all[status.ID] = statusInUTC(status)
-		}
+	for _, status := range q.MustList(payq.StateReady, payq.StateDelayed, payq.StateBlocked, payq.StateInFlight, payq.StateDead) {
+		all[status.ID] = statusInUTC(status)
 	}
 	return all
 }

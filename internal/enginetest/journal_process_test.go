@@ -51,5 +51,5 @@ func TestJournalMakesADeadLetterOfAPaymentThatKillsItsProcess(t *testing.T) {
 	assert.Equal(t, payq.StateDead, dead.State)
 	assert.Equal(t, 3, dead.Deliveries)
 	assert.Equal(t, payq.ReasonExpired, dead.Reason)
-	assert.Equal(t, []string{"healthy"}, q.drain())
+	assert.Equal(t, []string{"healthy"}, q.Drain())
 }

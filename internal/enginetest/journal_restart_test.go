@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -23,15 +22,15 @@ func fillWithEveryState(q journaled) {
 	for i := range 64 {
 		largest.Headers[fmt.Sprintf("\xff%02d", i)] = strings.Repeat("\x00", 253)
 	}
-	q.put(largest, payq.Payment{ID: "least", Amount: 1, Delay: time.Hour})
+	q.MustSubmit(largest, payq.Payment{ID: "least", Amount: 1, Delay: time.Hour})
 	q.submit("retry/1", "retry/2", "dead/1", "dead/2", "done/1", "gone/1", "gone/2")
-	q.put(delayedJournalPayment("dead/3", time.Hour))
+	q.MustSubmit(delayedJournalPayment("dead/3", time.Hour))
 	time.Sleep(time.Second)
-	q.nack("retry/1", 0, "first")
-	q.nack("retry/1", time.Hour, "second")
-	q.reject("dead/1", strings.Repeat("é", 512))
+	q.MustNack(q.take("retry/1"), 0, "first")
+	q.MustNack(q.take("retry/1"), time.Hour, "second")
+	q.MustReject(q.take("dead/1"), strings.Repeat("é", 512))
 	q.complete("done/1")
-	require.NoError(q.t, errorOf(q.CancelGroup(q.t.Context(), "gone")))
+	q.MustCancelGroup("gone")
 }
 
 func TestJournalRestoresEveryFieldUnderOtherSettings(t *testing.T) {
@@ -51,7 +50,7 @@ func TestJournalRestoresEveryFieldUnderOtherSettings(t *testing.T) {
 			q := openJournal(t, fs, cfg)
 			time.Sleep(time.Second)
 			assert.Equal(t, want, q.unfinished())
-			assert.Equal(t, payq.Stats{Delayed: 3, Blocked: 3, Dead: 1, Remembered: 3}, q.stats())
+			assert.Equal(t, payq.Stats{Delayed: 3, Blocked: 3, Dead: 1, Remembered: 3}, q.MustStats())
 			assert.Equal(t, payq.StateCompleted, q.status("done/1").State)
 			assert.Equal(t, payq.StateCanceled, q.status("gone/2").State)
 			assert.ErrorIs(t, q.Submit(t.Context(), journalPayment("done/1")), payq.ErrDuplicate)
@@ -67,10 +66,10 @@ func TestJournalKeepsTheOrderOfPrioritiesAndGroups(t *testing.T) {
 		q := openJournal(t, memfs.New(), payq.Config{Shards: 16})
 		low, high := journalPayment("low"), journalPayment("high")
 		low.Priority, high.Priority = payq.PriorityLow, payq.PriorityHigh
-		q.put(low, delayedJournalPayment("due-2", time.Hour), delayedJournalPayment("due-1", time.Hour))
+		q.MustSubmit(low, delayedJournalPayment("due-2", time.Hour), delayedJournalPayment("due-1", time.Hour))
 		q.submit("back/1", "z", "y", "x")
-		q.nack("back/1", 0, "")
-		q.put(high)
+		q.MustNack(q.take("back/1"), 0, "")
+		q.MustSubmit(high)
 		want = []string{"high", "z", "y", "x", "back/1"}
 		for i := 30; i > 0; i-- {
 			id := fmt.Sprint("g/", i)
@@ -81,9 +80,9 @@ func TestJournalKeepsTheOrderOfPrioritiesAndGroups(t *testing.T) {
 		return q
 	}, func(t *testing.T, fs *memfs.FS) {
 		q := openJournal(t, fs, payq.Config{Shards: 1})
-		assert.Equal(t, want, q.drain())
+		assert.Equal(t, want, q.Drain())
 		time.Sleep(time.Hour)
-		assert.Equal(t, []string{"due-2", "due-1"}, q.drain())
+		assert.Equal(t, []string{"due-2", "due-1"}, q.Drain())
 	})
 }
 
@@ -112,9 +111,9 @@ func TestJournalEndsLeasesUnderTheLimitThatTheyWereTakenWith(t *testing.T) {
 			afterEveryStop(t, func(t *testing.T) journaled {
 				q := openJournal(t, memfs.New(), payq.Config{MaxDeliveries: test.before})
 				q.submit("a")
-				q.nack("a", 0, "declined")
+				q.MustNack(q.take("a"), 0, "declined")
 				old = q.take("a", payq.WithVisibility(journalYear), payq.WithOwner("worker"))
-				q.put(delayedJournalPayment("sync", time.Hour))
+				q.MustSubmit(delayedJournalPayment("sync", time.Hour))
 				return q
 			}, func(t *testing.T, fs *memfs.FS) {
 				time.Sleep(time.Second)
@@ -137,7 +136,7 @@ func TestJournalReopenedTwiceIsAsReopenedOnce(t *testing.T) {
 	afterEveryStop(t, func(t *testing.T) journaled {
 		q := openJournal(t, memfs.New(), payq.Config{MaxDeliveries: 2})
 		q.submit("last/1", "last/2", "first/1", "unseen/1")
-		q.nack("last/1", 0, "")
+		q.MustNack(q.take("last/1"), 0, "")
 		q.take("last/1")
 		q.take("first/1")
 		return q
@@ -158,26 +157,24 @@ func TestJournalReopenedTwiceIsAsReopenedOnce(t *testing.T) {
 
 func TestJournalAfterACrashCountsWhatWasReadyAsPossiblyDelivered(t *testing.T) {
 	for name, stop := range journalStops {
-		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				q := openJournal(t, memfs.New(), payq.Config{})
-				q.submit("seen/1", "ready/1", "ready/2")
-				q.put(delayedJournalPayment("delayed", time.Hour))
-				q.take("seen/1")
+		subtestInBubble(t, name, func(t *testing.T) {
+			q := openJournal(t, memfs.New(), payq.Config{})
+			q.submit("seen/1", "ready/1", "ready/2")
+			q.MustSubmit(delayedJournalPayment("delayed", time.Hour))
+			q.take("seen/1")
 
-				// The doubt outlasts later clean stops and compactions, and spreads to no later payment.
-				q = openJournal(t, stop(q), payq.Config{})
-				q.submit("later/1")
-				crashed := name != "closed"
-				for _, q := range []journaled{q, openJournal(t, q.closed(), payq.Config{}), openJournal(t, compacted(t, q.fs), payq.Config{})} {
-					for id, want := range map[string]bool{"seen/1": true, "ready/1": crashed, "ready/2": false, "delayed": false, "later/1": false} {
-						assert.Equal(t, want, q.status(id).Delivered, id)
-					}
+			// The doubt outlasts later clean stops and compactions, and spreads to no later payment.
+			q = openJournal(t, stop(q), payq.Config{})
+			q.submit("later/1")
+			crashed := name != "closed"
+			for _, q := range []journaled{q, openJournal(t, q.closed(), payq.Config{}), openJournal(t, compacted(t, q.fs), payq.Config{})} {
+				for id, want := range map[string]bool{"seen/1": true, "ready/1": crashed, "ready/2": false, "delayed": false, "later/1": false} {
+					assert.Equal(t, want, q.status(id).Delivered, id)
 				}
-				m := openJournal(t, q.fs, payq.Config{}).take("ready/1")
-				assert.Equal(t, crashed, m.Redelivered)
-				assert.Equal(t, 1, m.Deliveries, "a doubt uses up no delivery")
-			})
+			}
+			m := openJournal(t, q.fs, payq.Config{}).take("ready/1")
+			assert.Equal(t, crashed, m.Redelivered)
+			assert.Equal(t, 1, m.Deliveries, "a doubt uses up no delivery")
 		})
 	}
 }
@@ -188,23 +185,23 @@ func TestJournalUnderAnEarlierClockKeepsReadyPaymentsReadyAndInOrder(t *testing.
 			var journals []*memfs.FS
 			atClock(t, journalYear, func(t *testing.T) {
 				q := openJournal(t, memfs.New(), payq.Config{Shards: 5})
-				q.put(delayedJournalPayment("was-delayed", time.Minute), delayedJournalPayment("still-delayed", time.Hour))
+				q.MustSubmit(delayedJournalPayment("was-delayed", time.Minute), delayedJournalPayment("still-delayed", time.Hour))
 				q.submit("leased/1", "g/1", "g/2", "was-nacked/1")
-				q.nack("was-nacked/1", time.Second, "")
+				q.MustNack(q.take("was-nacked/1"), time.Second, "")
 				q.take("leased/1", payq.WithVisibility(time.Hour))
 				time.Sleep(2 * time.Second)
 				q.submit("plain")
 				time.Sleep(time.Minute)
-				require.Equal(t, 4, q.stats().Ready)
+				require.Equal(t, 4, q.MustStats().Ready)
 				fs := stop(q)
 				journals = append(journals, fs, compacted(t, fs))
 			})
 			for _, fs := range journals {
 				atClock(t, 0, func(t *testing.T) {
 					q := openJournal(t, fs, payq.Config{Shards: 1})
-					assert.Zero(t, q.stats().OldestReady)
+					assert.Zero(t, q.MustStats().OldestReady)
 					q.submit("new")
-					assert.Equal(t, []string{"g/1", "was-nacked/1", "plain", "was-delayed", "leased/1", "new", "g/2"}, q.drain())
+					assert.Equal(t, []string{"g/1", "was-nacked/1", "plain", "was-delayed", "leased/1", "new", "g/2"}, q.Drain())
 					assert.Equal(t, bubbleEpoch.Add(journalYear+time.Hour), q.status("still-delayed").VisibleAt)
 				})
 			}
@@ -220,14 +217,14 @@ func TestJournalCountsDowntimeTowardsDelaysAndRetention(t *testing.T) {
 		q = openJournal(t, q.closed(), payq.Config{Retention: time.Minute})
 		q.submit("forgotten")
 		q.complete("forgotten")
-		q.put(delayedJournalPayment("after", 2*time.Hour), delayedJournalPayment("during", time.Minute))
+		q.MustSubmit(delayedJournalPayment("after", 2*time.Hour), delayedJournalPayment("during", time.Minute))
 		return q
 	}, func(t *testing.T, fs *memfs.FS) {
 		time.Sleep(time.Hour)
 		q := openJournal(t, fs, payq.Config{Retention: journalYear})
 		assert.Equal(t, payq.StateCompleted, q.status("kept").State)
 		assert.Zero(t, q.status("forgotten").State)
-		assert.Equal(t, []string{"during"}, q.drain())
+		assert.Equal(t, []string{"during"}, q.Drain())
 		m, err := q.Receive(t.Context())
 		require.NoError(t, err)
 		assert.Equal(t, "after", m.ID)
@@ -243,7 +240,7 @@ func TestJournalUnderAnEarlierClockKeepsTheLastUseOfAReusedID(t *testing.T) {
 		q.submit("reused")
 		q.complete("reused")
 		time.Sleep(time.Hour)
-		q.put(second)
+		q.MustSubmit(second)
 		fs = q.closed()
 	})
 	atClock(t, 0, func(t *testing.T) {
@@ -251,7 +248,7 @@ func TestJournalUnderAnEarlierClockKeepsTheLastUseOfAReusedID(t *testing.T) {
 		assert.Equal(t, second, q.complete("reused").Payment)
 		q = openJournal(t, compacted(t, q.closed()), payq.Config{})
 		assert.ErrorIs(t, q.Submit(t.Context(), second), payq.ErrDuplicate)
-		assert.Equal(t, 1, q.stats().Remembered)
+		assert.Equal(t, 1, q.MustStats().Remembered)
 	})
 }
 
@@ -267,7 +264,7 @@ func TestJournalOpensAfterOneIDWasReusedThousandsOfTimes(t *testing.T) {
 	}, func(t *testing.T, fs *memfs.FS) {
 		q := openJournal(t, fs, payq.Config{})
 		assert.ErrorIs(t, q.Submit(t.Context(), journalPayment("reused")), payq.ErrDuplicate)
-		assert.Equal(t, 1, q.stats().Remembered)
+		assert.Equal(t, 1, q.MustStats().Remembered)
 	})
 }
 

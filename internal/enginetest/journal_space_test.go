@@ -30,14 +30,14 @@ func TestJournalStaysFlatWhilePaymentsAreNackedForEver(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		q := openJournalWith(t, memfs.New(), payq.Config{Shards: 1}, smallJournal)
 		q.submit("dead")
-		q.reject("dead", "no such card")
-		q.put(delayedJournalPayment("next year", journalYear))
+		q.MustReject(q.take("dead"), "no such card")
+		q.MustSubmit(delayedJournalPayment("next year", journalYear))
 		for i := range 100 {
 			q.submit(fmt.Sprint(i))
 		}
 		for range 40 {
 			for i := range 100 {
-				q.nack(fmt.Sprint(i), 0, "try again")
+				q.MustNack(q.take(fmt.Sprint(i)), 0, "try again")
 			}
 			require.Less(t, q.settledBytes(), int64(3*smallSlackBytes), "each round adds over 6 KB of records")
 		}
@@ -49,31 +49,29 @@ func TestJournalStaysFlatWhilePaymentsAreNackedForEver(t *testing.T) {
 
 func TestJournalGivesSpaceBackWithoutTrafficAndRemembersIDsUntilThen(t *testing.T) {
 	for name, finish := range map[string]func(journaled){
-		"acked":    func(q journaled) { q.drain() },
-		"canceled": func(q journaled) { require.NoError(q.t, errorOf(q.CancelGroup(q.t.Context(), "g"))) },
+		"acked":    func(q journaled) { q.Drain() },
+		"canceled": func(q journaled) { q.MustCancelGroup("g") },
 	} {
-		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				const count, bodyBytes = 1000, 1000
-				cfg := payq.Config{Retention: time.Hour}
-				q := openJournalWith(t, memfs.New(), cfg, smallJournal)
-				ps := make([]payq.Payment, count)
-				for i := range ps {
-					ps[i] = payq.Payment{ID: fmt.Sprintf("%024d", i), Amount: 1, Group: "g", Body: strings.Repeat("x", bodyBytes)}
-				}
-				require.NoError(t, q.SubmitBatch(t.Context(), ps))
-				require.Greater(t, q.settledBytes(), int64(count*bodyBytes))
+		subtestInBubble(t, name, func(t *testing.T) {
+			const count, bodyBytes = 1000, 1000
+			cfg := payq.Config{Retention: time.Hour}
+			q := openJournalWith(t, memfs.New(), cfg, smallJournal)
+			ps := make([]payq.Payment, count)
+			for i := range ps {
+				ps[i] = payq.Payment{ID: fmt.Sprintf("%024d", i), Amount: 1, Group: "g", Body: strings.Repeat("x", bodyBytes)}
+			}
+			require.NoError(t, q.SubmitBatch(t.Context(), ps))
+			require.Greater(t, q.settledBytes(), int64(count*bodyBytes))
 
-				q = openJournalWith(t, q.closed(), cfg, smallJournal)
-				finish(q)
-				assert.Less(t, q.settledBytes(), int64(2*count*60+smallSlackBytes), "twice the remembered ids, and the slack")
+			q = openJournalWith(t, q.closed(), cfg, smallJournal)
+			finish(q)
+			assert.Less(t, q.settledBytes(), int64(2*count*60+smallSlackBytes), "twice the remembered ids, and the slack")
 
-				q = openJournalWith(t, q.closed(), cfg, smallJournal)
-				assert.ErrorIs(t, q.Submit(t.Context(), ps[0]), payq.ErrDuplicate)
-				assert.Equal(t, count, q.stats().Remembered)
-				time.Sleep(2 * cfg.Retention)
-				assert.Less(t, q.settledBytes(), int64(smallSlackBytes))
-			})
+			q = openJournalWith(t, q.closed(), cfg, smallJournal)
+			assert.ErrorIs(t, q.Submit(t.Context(), ps[0]), payq.ErrDuplicate)
+			assert.Equal(t, count, q.MustStats().Remembered)
+			time.Sleep(2 * cfg.Retention)
+			assert.Less(t, q.settledBytes(), int64(smallSlackBytes))
 		})
 	}
 }
@@ -84,12 +82,12 @@ func TestJournalGivesBackTheSpaceOfReasons(t *testing.T) {
 		q := openJournalWith(t, memfs.New(), payq.Config{}, smallJournal)
 		for i := range count {
 			q.submit(fmt.Sprintf("%024d", i))
-			q.reject(fmt.Sprintf("%024d", i), strings.Repeat("x", 1000))
+			q.MustReject(q.take(fmt.Sprintf("%024d", i)), strings.Repeat("x", 1000))
 		}
 		q = openJournalWith(t, q.closed(), payq.Config{}, smallJournal)
 		require.Greater(t, q.settledBytes(), int64(count*1000))
 		for i := range count {
-			require.NoError(t, errorOf(q.Cancel(t.Context(), fmt.Sprintf("%024d", i))))
+			q.MustCancel(fmt.Sprintf("%024d", i))
 		}
 		assert.Less(t, q.settledBytes(), int64(2*count*60+smallSlackBytes), "twice the remembered ids, and the slack")
 	})
@@ -107,7 +105,7 @@ func TestJournalServesTrafficDuringACompaction(t *testing.T) {
 		})
 		q.submit("a")
 		for range 1000 {
-			q.nack("a", 0, "try again")
+			q.MustNack(q.take("a"), 0, "try again")
 		}
 		require.Greater(t, q.settledBytes(), int64(3*smallSlackBytes))
 		close(resume)
@@ -121,12 +119,12 @@ func TestJournalOfANearlyEmptyQueueSettlesBelow64MiB(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := t.TempDir()
 		q := openRealJournal(t, dir, payq.Config{})
-		q.put(delayedJournalPayment("stays", journalYear))
+		q.MustSubmit(delayedJournalPayment("stays", journalYear))
 		body := strings.Repeat("x", 1<<20)
 		for i := range 80 {
-			q.put(payq.Payment{ID: fmt.Sprint(i), Amount: 1, Body: body})
+			q.MustSubmit(payq.Payment{ID: fmt.Sprint(i), Amount: 1, Body: body})
 		}
-		require.Len(t, q.drain(), 80)
+		require.Len(t, q.Drain(), 80)
 		synctest.Wait()
 
 		entries, err := os.ReadDir(dir)
@@ -139,6 +137,6 @@ func TestJournalOfANearlyEmptyQueueSettlesBelow64MiB(t *testing.T) {
 		}
 		assert.Less(t, total, int64(64<<20))
 		require.NoError(t, q.Close())
-		assert.Equal(t, payq.Stats{Delayed: 1, Remembered: 80}, openRealJournal(t, dir, payq.Config{}).stats())
+		assert.Equal(t, payq.Stats{Delayed: 1, Remembered: 80}, openRealJournal(t, dir, payq.Config{}).MustStats())
 	})
 }

@@ -3,6 +3,7 @@ package enginetest
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -13,7 +14,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
 	"github.com/payq/payq/internal/journal/memfs"
+	"github.com/payq/payq/internal/queuetest"
 )
 
 // A stage is a queue with a payment in flight, another blocked behind it, and a dead letter.
@@ -26,47 +29,45 @@ type stage struct {
 func newStage(t *testing.T) stage {
 	q := openJournal(t, memfs.New(), payq.Config{Shards: 4})
 	q.submit("g/1", "g/2", "dead/1")
-	q.reject("dead/1", "no such card")
+	q.MustReject(q.take("dead/1"), "no such card")
 	return stage{q, t.Context(), q.take("g/1")}
 }
 
-// fateChanges are the calls that change a payment's fate, with the state that each leaves it in.
-var fateChanges = map[string]struct {
-	id    string
-	state payq.State
-	call  func(stage) error
-}{
-	"Submit": {"new", payq.StateReady, func(s stage) error { return s.Submit(s.ctx, journalPayment("new")) }},
-	"SubmitBatch": {"new", payq.StateReady, func(s stage) error {
-		return s.SubmitBatch(s.ctx, []payq.Payment{journalPayment("other"), journalPayment("new")})
-	}},
-	"Ack":         {"g/1", payq.StateCompleted, func(s stage) error { return s.Ack(s.ctx, "g/1", s.leased.Receipt) }},
-	"AckBatch":    {"g/1", payq.StateCompleted, func(s stage) error { return s.AckBatch(s.ctx, []payq.Message{s.leased}) }},
-	"Nack":        {"g/1", payq.StateDelayed, func(s stage) error { return s.Nack(s.ctx, "g/1", s.leased.Receipt, time.Hour, "") }},
-	"Postpone":    {"g/1", payq.StateDelayed, func(s stage) error { return s.Postpone(s.ctx, "g/1", s.leased.Receipt, time.Hour) }},
-	"Reject":      {"g/1", payq.StateDead, func(s stage) error { return s.Reject(s.ctx, "g/1", s.leased.Receipt, "") }},
-	"Redrive":     {"dead/1", payq.StateReady, func(s stage) error { return s.Redrive(s.ctx, "dead/1") }},
-	"Cancel":      {"g/2", payq.StateCanceled, func(s stage) error { return errorOf(s.Cancel(s.ctx, "g/2")) }},
-	"CancelGroup": {"dead/1", payq.StateCanceled, func(s stage) error { return errorOf(s.CancelGroup(s.ctx, "dead")) }},
+// payment returns the stage's payment in a state, or a new one for state 0.
+func (s stage) payment(state payq.State) payq.Message {
+	id := map[payq.State]string{0: "new", payq.StateInFlight: "g/1", payq.StateBlocked: "g/2", payq.StateDead: "dead/1"}[state]
+	return payq.Message{Payment: journalPayment(id), Receipt: s.leased.Receipt}
+}
+
+// changes are the suite's, and a batch whose payments may be on two shards.
+var changes = append(slices.Clone(queuetest.Changes), queuetest.Change{To: payq.StateReady, Verb: queuetest.Verb{
+	Name: "SubmitBatchOfTwo",
+	Call: func(ctx context.Context, q backend.Queue, m payq.Message) error {
+		return q.SubmitBatch(ctx, []payq.Payment{journalPayment("other"), m.Payment})
+	},
+}})
+
+// calling returns a function that makes the named change to a stage.
+func calling(name string) func(stage) error {
+	change := changes[slices.IndexFunc(changes, func(c queuetest.Change) bool { return c.Name == name })]
+	return func(s stage) error { return change.Call(s.ctx, s.Queue, s.payment(change.From)) }
 }
 
 func TestJournalChangeWaitsForItsSyncWhateverItsContextDoes(t *testing.T) {
-	for name, change := range fateChanges {
-		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				s := newStage(t)
-				var cancel context.CancelFunc
-				s.ctx, cancel = context.WithCancel(s.ctx)
-				sync := holdUp(s.fs, memfs.Sync)
-				result := beginCall(func() error { return change.call(s) })
-				cancel()
-				synctest.Wait()
-				assert.Empty(t, result, "it returned before the sync")
+	for _, change := range changes {
+		subtestInBubble(t, change.Name, func(t *testing.T) {
+			s := newStage(t)
+			var cancel context.CancelFunc
+			s.ctx, cancel = context.WithCancel(s.ctx)
+			sync := holdUp(s.fs, memfs.Sync)
+			result := beginCall(func() error { return calling(change.Name)(s) })
+			cancel()
+			synctest.Wait()
+			assert.Empty(t, result, "it returned before the sync")
 
-				close(sync)
-				require.NoError(t, <-result)
-				assert.Equal(t, change.state, openJournal(t, s.powerCut(), payq.Config{}).status(change.id).State)
-			})
+			close(sync)
+			require.NoError(t, <-result)
+			assert.Equal(t, change.To, openJournal(t, s.powerCut(), payq.Config{}).status(s.payment(change.From).ID).State)
 		})
 	}
 }
@@ -100,17 +101,16 @@ func (s stage) list(state payq.State) error {
 }
 
 func TestJournalRevealsNoChangeBeforeItsSync(t *testing.T) {
-	resubmit := func(s stage) error { return s.Submit(s.ctx, journalPayment("new")) }
 	tryReceive := func(s stage) error { return errorOf(s.TryReceive(s.ctx)) }
 	for name, test := range map[string]struct {
 		change string
 		reveal func(stage) error
 		want   error
 	}{
-		"a duplicate":                {"Submit", resubmit, payq.ErrDuplicate},
+		"a duplicate":                {"Submit", calling("Submit"), payq.ErrDuplicate},
 		"a conflict":                 {"Submit", func(s stage) error { return s.Submit(s.ctx, payq.Payment{ID: "new", Amount: 1}) }, payq.ErrConflict},
 		"a delivery":                 {"Submit", tryReceive, nil},
-		"a delivery in a batch":      {"SubmitBatch", func(s stage) error { return errorOf(s.ReceiveBatch(s.ctx, make([]payq.Message, 9))) }, nil},
+		"a delivery in a batch":      {"SubmitBatchOfTwo", func(s stage) error { return errorOf(s.ReceiveBatch(s.ctx, make([]payq.Message, 9))) }, nil},
 		"a redelivery":               {"Redrive", tryReceive, nil},
 		"the next of a group":        {"Ack", func(s stage) error { return errorOf(s.Receive(s.ctx, payq.FromGroup("g"))) }, nil},
 		"Lookup":                     {"Ack", func(s stage) error { return errorOf(s.Lookup(s.ctx, "g/1")) }, nil},
@@ -118,31 +118,29 @@ func TestJournalRevealsNoChangeBeforeItsSync(t *testing.T) {
 		"an absence from a List":     {"Redrive", func(s stage) error { return s.list(payq.StateDead) }, nil},
 		"Stats":                      {"Cancel", func(s stage) error { return errorOf(s.Stats(s.ctx)) }, nil},
 		"WaitIdle":                   {"Reject", func(s stage) error { return s.WaitIdle(s.ctx) }, nil},
-		"a stale Ack":                {"Ack", fateChanges["Ack"].call, payq.ErrStaleReceipt},
-		"a stale Nack":               {"Ack", fateChanges["Nack"].call, payq.ErrStaleReceipt},
+		"a stale Ack":                {"Ack", calling("Ack"), payq.ErrStaleReceipt},
+		"a stale Nack":               {"Ack", calling("Nack"), payq.ErrStaleReceipt},
 		"a stale renewal":            {"Nack", func(s stage) error { return s.ChangeVisibility(s.ctx, "g/1", s.leased.Receipt, time.Hour) }, payq.ErrStaleReceipt},
-		"a Redrive that comes late":  {"CancelGroup", fateChanges["Redrive"].call, payq.ErrWrongState},
-		"a Cancel that comes late":   {"Cancel", fateChanges["Cancel"].call, payq.ErrWrongState},
-		"a group that is gone again": {"CancelGroup", fateChanges["CancelGroup"].call, nil},
+		"a Redrive that comes late":  {"CancelGroup", calling("Redrive"), payq.ErrWrongState},
+		"a Cancel that comes late":   {"Cancel", calling("Cancel"), payq.ErrWrongState},
+		"a group that is gone again": {"CancelGroup", calling("CancelGroup"), nil},
 	} {
 		for outcome, fault := range map[string]error{"synced": nil, "lost": syscall.EIO} {
-			t.Run(name+"/"+outcome, func(t *testing.T) {
-				synctest.Test(t, func(t *testing.T) {
-					s := newStage(t)
-					sync := holdUp(s.fs, memfs.Sync)
-					changed := beginCall(func() error { return fateChanges[test.change].call(s) })
-					answer := beginCall(func() error { return test.reveal(s) })
-					assert.Empty(t, answer, "it answered before the sync")
+			subtestInBubble(t, name+"/"+outcome, func(t *testing.T) {
+				s := newStage(t)
+				sync := holdUp(s.fs, memfs.Sync)
+				changed := beginCall(func() error { return calling(test.change)(s) })
+				answer := beginCall(func() error { return test.reveal(s) })
+				assert.Empty(t, answer, "it answered before the sync")
 
-					sync <- fault
-					close(sync)
-					assert.ErrorIs(t, <-changed, fault)
-					if fault == nil {
-						assert.ErrorIs(t, <-answer, test.want)
-					} else {
-						assert.ErrorIs(t, <-answer, payq.ErrStorage)
-					}
-				})
+				sync <- fault
+				close(sync)
+				assert.ErrorIs(t, <-changed, fault)
+				if fault == nil {
+					assert.ErrorIs(t, <-answer, test.want)
+				} else {
+					assert.ErrorIs(t, <-answer, payq.ErrStorage)
+				}
 			})
 		}
 	}
@@ -150,19 +148,17 @@ func TestJournalRevealsNoChangeBeforeItsSync(t *testing.T) {
 
 func TestJournalWakesAReceiverOnlyOnceThePaymentIsSynced(t *testing.T) {
 	for name, ready := range map[string]func(stage){
-		"a submit":  func(s stage) { beginCall(func() error { return fateChanges["Submit"].call(s) }) },
+		"a submit":  func(s stage) { beginCall(func() error { return calling("Submit")(s) }) },
 		"an expiry": func(stage) { time.Sleep(time.Minute) },
 	} {
-		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				s := newStage(t)
-				received := beginCall(func() error { return errorOf(s.Receive(s.ctx)) })
-				sync := holdUp(s.fs, memfs.Sync)
-				ready(s)
-				assert.Empty(t, received)
-				close(sync)
-				assert.NoError(t, <-received)
-			})
+		subtestInBubble(t, name, func(t *testing.T) {
+			s := newStage(t)
+			received := beginCall(func() error { return errorOf(s.Receive(s.ctx)) })
+			sync := holdUp(s.fs, memfs.Sync)
+			ready(s)
+			assert.Empty(t, received)
+			close(sync)
+			assert.NoError(t, <-received)
 		})
 	}
 }
@@ -187,52 +183,49 @@ func TestJournalDeliveryWaitsForItsWriteAndForNoSync(t *testing.T) {
 
 func TestJournalFailureWakesEveryWaiterAndIsFinalUntilReopened(t *testing.T) {
 	for _, op := range []memfs.Op{memfs.Write, memfs.Sync} {
-		t.Run(string(op), func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				s := newStage(t)
-				waits := map[string]func() error{
-					"Receive":      func() error { return errorOf(s.Receive(s.ctx)) },
-					"FromGroup":    func() error { return errorOf(s.Receive(s.ctx, payq.FromGroup("g"))) },
-					"ReceiveBatch": func() error { return errorOf(s.ReceiveBatch(s.ctx, make([]payq.Message, 2))) },
-					"WaitIdle":     func() error { return s.WaitIdle(s.ctx) },
-				}
-				waiters := map[string]<-chan error{}
-				for name, wait := range waits {
-					waiters[name] = beginCall(wait)
-				}
-				disk := holdUp(s.fs, op)
-				waiters["the failed call"] = beginCall(func() error { return fateChanges["Cancel"].call(s) })
-				disk <- syscall.EIO
-				close(disk) // the disk is well again
-				synctest.Wait()
-				for name, result := range waiters {
-					require.Len(t, result, 1, name)
-					err := <-result
-					assert.ErrorIs(t, err, payq.ErrStorage, name)
-					assert.ErrorIs(t, err, syscall.EIO, name)
-					assert.ErrorContains(t, err, journalSegment, name)
-				}
+		subtestInBubble(t, string(op), func(t *testing.T) {
+			s := newStage(t)
+			waits := map[string]func() error{
+				"Receive":      func() error { return errorOf(s.Receive(s.ctx)) },
+				"FromGroup":    func() error { return errorOf(s.Receive(s.ctx, payq.FromGroup("g"))) },
+				"ReceiveBatch": func() error { return errorOf(s.ReceiveBatch(s.ctx, make([]payq.Message, 2))) },
+				"WaitIdle":     func() error { return s.WaitIdle(s.ctx) },
+			}
+			waiters := map[string]<-chan error{}
+			for name, wait := range waits {
+				waiters[name] = beginCall(wait)
+			}
+			disk := holdUp(s.fs, op)
+			waiters["the failed call"] = beginCall(func() error { return calling("Cancel")(s) })
+			disk <- syscall.EIO
+			close(disk) // the disk is well again
+			synctest.Wait()
+			for name, result := range waiters {
+				require.Len(t, result, 1, name)
+				err := <-result
+				assert.ErrorIs(t, err, payq.ErrStorage, name)
+				assert.ErrorIs(t, err, syscall.EIO, name)
+				assert.ErrorContains(t, err, journalSegment, name)
+			}
 
-				files := s.fs.Files()
-				time.Sleep(time.Hour) // the lease runs out meanwhile
-				for name, change := range fateChanges {
-					assert.ErrorIs(t, change.call(s), payq.ErrStorage, name)
-				}
-				for name, wait := range waits {
-					assert.ErrorIs(t, wait(), payq.ErrStorage, name)
-				}
-				assert.ErrorIs(t, errorOf(s.TryReceive(s.ctx)), payq.ErrStorage)
-				assert.ErrorIs(t, s.ChangeVisibility(s.ctx, "g/1", s.leased.Receipt, time.Hour), payq.ErrStorage)
-				assert.ErrorIs(t, errorOf(s.Lookup(s.ctx, "g/1")), payq.ErrStorage)
-				assert.ErrorIs(t, errorOf(s.Stats(s.ctx)), payq.ErrStorage)
-				assert.ErrorIs(t, s.list(payq.StateDead), payq.ErrStorage)
-				require.NoError(t, s.Close())
-				assert.ErrorIs(t, errorOf(s.Lookup(s.ctx, "g/2")), payq.ErrStorage, "memory may hold what the disk doesn't")
-				assert.Equal(t, files, s.fs.Files(), "a failed journal was written to")
+			files := s.fs.Files()
+			time.Sleep(time.Hour) // the lease runs out meanwhile
+			for _, change := range changes {
+				assert.ErrorIs(t, calling(change.Name)(s), payq.ErrStorage, change.Name)
+			}
+			for _, verb := range queuetest.Verbs {
+				assert.ErrorIs(t, verb.Call(s.ctx, s.Queue, s.leased), payq.ErrStorage, verb.Name)
+			}
+			for name, wait := range waits {
+				assert.ErrorIs(t, wait(), payq.ErrStorage, name)
+			}
+			assert.ErrorIs(t, s.list(payq.StateDead), payq.ErrStorage)
+			require.NoError(t, s.Close())
+			assert.ErrorIs(t, errorOf(s.Lookup(s.ctx, "g/2")), payq.ErrStorage, "memory may hold what the disk doesn't")
+			assert.Equal(t, files, s.fs.Files(), "a failed journal was written to")
 
-				q := openJournal(t, s.fs, payq.Config{})
-				assert.True(t, q.complete("g/1").Redelivered)
-			})
+			q := openJournal(t, s.fs, payq.Config{})
+			assert.True(t, q.complete("g/1").Redelivered)
 		})
 	}
 }
@@ -260,5 +253,5 @@ func TestJournalLosesNothingWhenTheDiskFillsAndIsThenFreed(t *testing.T) {
 	q = openJournal(t, q.fs, payq.Config{Shards: 1})
 	assert.ErrorIs(t, q.Submit(t.Context(), journalPayment("stored")), payq.ErrDuplicate)
 	q.submit("half", "lost", "after")
-	assert.Equal(t, []string{"before", "stored", "half", "lost", "after"}, openJournal(t, q.powerCut(), payq.Config{Shards: 1}).drain())
+	assert.Equal(t, []string{"before", "stored", "half", "lost", "after"}, openJournal(t, q.powerCut(), payq.Config{Shards: 1}).Drain())
 }

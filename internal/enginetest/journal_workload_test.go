@@ -289,11 +289,11 @@ func (w *workload) check(t *testing.T, c wreck, shards int) {
 func requireGroupOrder(q journaled, cause string) {
 	last := map[string]payq.Status{}
 	for _, state := range []payq.State{payq.StateReady, payq.StateDelayed, payq.StateDead, payq.StateBlocked} {
-		for s, err := range q.List(q.t.Context(), state) {
+		for s, err := range q.List(q.T.Context(), state) {
 			ahead, behind := last[s.Group]
 			order := cmp.Or(ahead.SubmittedAt.Compare(s.SubmittedAt), strings.Compare(ahead.ID, s.ID))
 			if err != nil || s.Group != "" && (behind != (state == payq.StateBlocked) || order >= 0) {
-				q.t.Fatalf("%s: %s is %s behind %q (%v)", cause, s.ID, state, ahead.ID, err)
+				q.T.Fatalf("%s: %s is %s behind %q (%v)", cause, s.ID, state, ahead.ID, err)
 			}
 			last[s.Group] = s
 		}

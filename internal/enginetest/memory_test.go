@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/queuetest"
 )
 
 // These tests weigh the whole heap, so none of them is parallel.
@@ -40,7 +41,7 @@ func liveHeapBytes() int64 {
 // weighed is a queue, and the heap's size when it was new.
 type weighed struct {
 	*payq.Queue
-	t     *testing.T
+	*queuetest.Driver
 	start int64
 }
 
@@ -49,7 +50,7 @@ func newWeighed(t *testing.T, cfg payq.Config) weighed {
 	q, err := payq.New(cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, q.Close()) })
-	return weighed{q, t, liveHeapBytes()}
+	return weighed{q, queuetest.Drive(t, q), liveHeapBytes()}
 }
 
 func (q weighed) growth() int64 {
@@ -60,15 +61,14 @@ func (q weighed) growth() int64 {
 // requireEmptied weighs the queue before it makes any call, because the memory
 // must come back by itself. The audit then finds any timer or group without a payment.
 func (q weighed) requireEmptied(peak int64) {
-	q.t.Helper()
+	q.T.Helper()
 	left := q.growth()
-	q.t.Logf("the heap grew by %d bytes, and %d are left", peak, left)
-	require.Greater(q.t, peak, int64(5*leftoverBytes), "too small a load to show a leak")
-	require.Less(q.t, left, int64(leftoverBytes))
-	require.NoError(q.t, engine.Audit(q.Queue))
-	stats, err := q.Stats(q.t.Context())
-	require.NoError(q.t, err)
-	require.Zero(q.t, stats.Ready+stats.Delayed+stats.Blocked+stats.InFlight+stats.Dead+stats.Remembered)
+	q.T.Logf("the heap grew by %d bytes, and %d are left", peak, left)
+	require.Greater(q.T, peak, int64(5*leftoverBytes), "too small a load to show a leak")
+	require.Less(q.T, left, int64(leftoverBytes))
+	require.NoError(q.T, engine.Audit(q.Queue))
+	stats := q.MustStats()
+	require.Zero(q.T, stats.Ready+stats.Delayed+stats.Blocked+stats.InFlight+stats.Dead+stats.Remembered)
 }
 
 // fill submits n payments, each shaped by the function.
@@ -76,8 +76,8 @@ func (q weighed) fill(n int, shape func(*payq.Payment)) {
 	for i := range n {
 		p := payq.Payment{ID: fmt.Sprintf("payment-%016d", i), Amount: 100}
 		shape(&p)
-		if err := q.Submit(q.t.Context(), p); err != nil {
-			require.NoError(q.t, err)
+		if err := q.Submit(q.T.Context(), p); err != nil {
+			require.NoError(q.T, err)
 		}
 	}
 }
@@ -86,14 +86,12 @@ func (q weighed) fill(n int, shape func(*payq.Payment)) {
 func (q weighed) leaseAll(n int) (ackAll func()) {
 	var batches [][]payq.Message
 	for n > 0 {
-		dst := make([]payq.Message, min(n, 10_000))
-		taken, err := q.ReceiveBatch(q.t.Context(), dst, payq.WithOwner("worker"))
-		require.NoError(q.t, err)
-		batches, n = append(batches, dst[:taken]), n-taken
+		ms := q.MustReceiveBatch(min(n, 10_000), payq.WithOwner("worker"))
+		batches, n = append(batches, ms), n-len(ms)
 	}
 	return func() {
 		for _, ms := range batches {
-			require.NoError(q.t, q.AckBatch(q.t.Context(), ms))
+			q.MustAckBatch(ms)
 		}
 		batches = nil
 	}
@@ -122,9 +120,7 @@ func TestMemoryReturnsWhenCanceledDelaysPassTheirRetention(t *testing.T) {
 		})
 		peak := q.growth()
 		for i := range n / 2 {
-			canceled, err := q.CancelGroup(t.Context(), groupOf(i))
-			require.NoError(t, err)
-			require.Equal(t, 2, canceled)
+			require.Equal(t, 2, q.MustCancelGroup(groupOf(i)))
 		}
 		time.Sleep(2 * time.Minute)
 		q.requireEmptied(peak)

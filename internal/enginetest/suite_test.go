@@ -7,6 +7,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/journal/memfs"
 	"github.com/payq/payq/internal/queuetest"
@@ -14,11 +15,11 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func auditQueue(q queuetest.Queue) error { return engine.Audit(q.(*payq.Queue)) }
+func auditQueue(q backend.Queue) error { return engine.Audit(q.(*payq.Queue)) }
 
 func memoryBackend(shards int) queuetest.Backend {
 	return queuetest.Backend{
-		New:    func(_ *testing.T, cfg payq.Config) (queuetest.Queue, error) { return payq.New(cfg) },
+		New:    func(_ *testing.T, cfg payq.Config) (backend.Queue, error) { return payq.New(cfg) },
 		Audit:  auditQueue,
 		Shards: shards,
 	}
@@ -40,7 +41,7 @@ func onMemoryFiles(*testing.T) opener {
 
 func journalBackend(shards int, newJournal func(*testing.T) opener) queuetest.Backend {
 	var openers sync.Map // by queue
-	open := func(t *testing.T, o opener, cfg payq.Config) (queuetest.Queue, error) {
+	open := func(t *testing.T, o opener, cfg payq.Config) (backend.Queue, error) {
 		q, err := o(cfg)
 		if err == nil {
 			openers.Store(q, o)
@@ -49,8 +50,8 @@ func journalBackend(shards int, newJournal func(*testing.T) opener) queuetest.Ba
 		return q, err
 	}
 	return queuetest.Backend{
-		New: func(t *testing.T, cfg payq.Config) (queuetest.Queue, error) { return open(t, newJournal(t), cfg) },
-		Reopen: func(t *testing.T, closed queuetest.Queue, cfg payq.Config) (queuetest.Queue, error) {
+		New: func(t *testing.T, cfg payq.Config) (backend.Queue, error) { return open(t, newJournal(t), cfg) },
+		Reopen: func(t *testing.T, closed backend.Queue, cfg payq.Config) (backend.Queue, error) {
 			o, _ := openers.Load(closed)
 			return open(t, o.(opener), cfg)
 		},
@@ -75,7 +76,7 @@ func TestSuiteOnAJournal(t *testing.T) {
 	realTime := journalBackend(4, onRealFiles)
 	realTime.RealTime, realTime.Audit = true, nil
 
-	for name, backend := range map[string]queuetest.Backend{
+	for name, b := range map[string]queuetest.Backend{
 		"OneShard":           journalBackend(1, onMemoryFiles),
 		"ManyShards":         journalBackend(5, onMemoryFiles),
 		"OneShardReopened":   reopening(journalBackend(1, onMemoryFiles)),
@@ -84,7 +85,7 @@ func TestSuiteOnAJournal(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			queuetest.Run(t, backend)
+			queuetest.Run(t, b)
 		})
 	}
 }

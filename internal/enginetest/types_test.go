@@ -11,16 +11,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/queuetest"
 )
 
 func queueWithDelivery(tb testing.TB, p payq.Payment) (*payq.Queue, payq.Message) {
 	q, err := payq.New(payq.Config{})
 	require.NoError(tb, err)
 	tb.Cleanup(func() { assert.NoError(tb, q.Close()) })
-	require.NoError(tb, q.Submit(tb.Context(), p))
-	m, err := q.Receive(tb.Context())
-	require.NoError(tb, err)
-	return q, m
+	return q, queuetest.Drive(tb, q).SubmitAndTake(p)
 }
 
 func FuzzParseReceipt(f *testing.F) {

@@ -10,10 +10,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/lock"
 )
 
-// section is a critical section that notices company, and tokens out of order.
+// section is a critical section. It fails the test if two holders are inside at
+// once, or if a holder's token is not above the last one.
 type section struct {
 	inside  atomic.Int32
 	token   atomic.Uint64
@@ -31,7 +34,7 @@ func (s *section) visit(e *env, l *lock.Lock) {
 }
 
 // contend has a patient caller visit the section the given number of times.
-func (s *section) contend(e *env, q Queue, turns int) {
+func (s *section) contend(e *env, q backend.Queue, turns int) {
 	for range turns {
 		l, err := lock.Acquire(e.ctx, q, resource, longTTL)
 		if !assert.NoError(e, err) {
@@ -103,10 +106,13 @@ func releaseWorksWithTheLocksOwnContext(e *env) {
 	e.release(next)
 }
 
-// overtake cuts a holder off, and returns its lock and its successor's.
+// overtake takes the lock for a holder whose renewals never reach the queue, as if
+// it had died or been paused. It returns that holder's lock and its successor's.
 func (e *env) overtake() (lost, next *lock.Lock) {
+	cutOff := queuetest.NewFaulty(e.a)
+	cutOff.Inject("ChangeVisibility", queuetest.FailWith(payq.ErrUnavailable))
 	asked := time.Now()
-	lost = e.acquire(silent{e.a}, shortTTL)
+	lost = e.acquire(cutOff, shortTTL)
 	got := time.Now()
 
 	next = e.acquire(e.b, longTTL)

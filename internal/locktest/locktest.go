@@ -9,22 +9,16 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/lock"
 )
-
-// Queue is what the tests need of a backend.
-type Queue interface {
-	lock.Queue
-	TryReceive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error)
-	Stats(ctx context.Context) (payq.Stats, error)
-}
 
 // Backend describes the queue under test.
 type Backend struct {
 	// New returns two handles, which may be the same, on a new and empty queue with
 	// no MaxDeliveries. It closes them in t's clean-up.
-	New func(t *testing.T) (a, b Queue)
+	New func(t *testing.T) (a, b backend.Queue)
 	// FakeClock runs each test in a synctest bubble, where times are checked exactly.
 	// Without it the tests run in parallel, in real time, and take a few seconds.
 	FakeClock bool
@@ -43,7 +37,7 @@ const (
 )
 
 // Run runs every test on the backend.
-func Run(t *testing.T, backend Backend) {
+func Run(t *testing.T, b Backend) {
 	for _, test := range []struct {
 		name string
 		run  func(*env)
@@ -62,8 +56,8 @@ func Run(t *testing.T, backend Backend) {
 		{"ImpatientCrowdStrandsNobody", impatientCrowdStrandsNobody},
 	} {
 		t.Run(test.name, func(t *testing.T) {
-			run := func(t *testing.T) { test.run(newEnv(t, backend)) }
-			if backend.FakeClock {
+			run := func(t *testing.T) { test.run(newEnv(t, b)) }
+			if b.FakeClock {
 				synctest.Test(t, run)
 				return
 			}
@@ -77,14 +71,14 @@ func Run(t *testing.T, backend Backend) {
 type env struct {
 	*testing.T
 	ctx   context.Context
-	a, b  Queue
+	a, b  backend.Queue
 	slack time.Duration
 }
 
-func newEnv(t *testing.T, backend Backend) *env {
+func newEnv(t *testing.T, b Backend) *env {
 	e := &env{T: t}
-	e.a, e.b = backend.New(t)
-	if !backend.FakeClock {
+	e.a, e.b = b.New(t)
+	if !b.FakeClock {
 		e.slack = realTimeSlack
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
@@ -94,7 +88,7 @@ func newEnv(t *testing.T, backend Backend) *env {
 }
 
 // handle spreads numbered callers over both handles.
-func (e *env) handle(i int) Queue { return [...]Queue{e.a, e.b}[i%2] }
+func (e *env) handle(i int) backend.Queue { return [...]backend.Queue{e.a, e.b}[i%2] }
 
 // acquire takes the lock, and sees that its renewals end with the test.
 func (e *env) acquire(q lock.Queue, ttl time.Duration) *lock.Lock {
@@ -122,8 +116,7 @@ func (e *env) requireBusy(d time.Duration) {
 // messages counts the requests and withdrawals in the queue.
 func (e *env) messages() int {
 	e.Helper()
-	s, err := e.a.Stats(e.ctx)
-	require.NoError(e, err)
+	s := queuetest.Drive(e, e.a).MustStats()
 	return s.Ready + s.Delayed + s.Blocked + s.InFlight + s.Dead
 }
 

@@ -12,6 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/lock"
 )
 
@@ -55,7 +57,7 @@ func waiterWhoseRequestWasUsedLeavesNothing(e *env) {
 // queue. A database call that is cut off has an unknown outcome, after which a
 // spare request is allowed, and a lease that nobody got holds the lock for its ttl.
 type uninterrupted struct {
-	Queue
+	backend.Queue
 	patience context.Context
 }
 
@@ -106,4 +108,29 @@ func impatientCrowdStrandsNobody(e *env) {
 	// Each turn moves the group on by at least one message.
 	e.takeTurns(e.messages())
 	require.Zero(e, e.messages())
+}
+
+// stall starts a waiter that submits its request and never gets to receive, and
+// returns once that request is in the queue. A dead waiter doesn't get to withdraw
+// the request either. giveUp ends the waiter's context, and returns Acquire's error.
+func (e *env) stall(dead bool) (giveUp func() error) {
+	q, waiting := queuetest.NewFaulty(e.a), make(chan struct{})
+	q.Inject("Receive", func(ctx context.Context, call func() error) error {
+		close(waiting)
+		return queuetest.Hang(ctx, call)
+	})
+	if dead {
+		q.Inject("Cancel", queuetest.FailWith(payq.ErrUnavailable))
+	}
+	ctx, cancel := context.WithCancel(e.ctx)
+	acquiring := queuetest.Start(e, func() error {
+		_, err := lock.Acquire(ctx, q, resource, longTTL)
+		return err
+	})
+	e.Cleanup(cancel)
+	e.await(waiting, "the waiter's request")
+	return func() error {
+		cancel()
+		return acquiring.Result()
+	}
 }

@@ -49,7 +49,15 @@ func (e *env) requireBatch(got error, want ...error) {
 	}
 }
 
-// itemErrors spreads the answer to a batch of n over its items.
+// requireDeliveryNumber checks a delivery's number, and whether it is marked as a redelivery.
+func (e *env) requireDeliveryNumber(m payq.Message, number int, redelivered bool) {
+	e.Helper()
+	require.Equal(e, number, m.Deliveries, "Deliveries")
+	require.Equal(e, redelivered, m.Redelivered, "Redelivered")
+}
+
+// itemErrors returns the error of each of a batch's n items. An error of the whole
+// call counts for every item.
 func itemErrors(err error, n int) []error {
 	if batch := (*payq.BatchError)(nil); errors.As(err, &batch) {
 		return batch.Errs

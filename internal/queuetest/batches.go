@@ -8,27 +8,10 @@ import (
 	"github.com/payq/payq"
 )
 
-func batchTests() []test {
-	return slices.Concat(
-		needing(basic,
-			receiveBatchTakesWhatIsReadyAndFits,
-			receiveBatchOverwritesWholeMessages,
-			submitBatchAnswersEachItem,
-			ackBatchAnswersEachItem,
-			emptyBatchSucceeds),
-		needing(allVerbs,
-			refusedItemSkipsTheRestOfItsGroup,
-			duplicateSkipsNothing,
-			repeatOutranksSkipped,
-			skippedItemLeavesItsIDToALaterItem,
-			ackBatchReleasesEverySuccessor),
-	)
-}
-
-func receiveBatchTakesWhatIsReadyAndFits(e *env) {
+var _ = define(basic, "receiveBatchTakesWhatIsReadyAndFits", func(e *env) {
 	q := e.open(payq.Config{})
-	ps := series("p", "", 16)
-	q.submitBatch(ps)
+	ps := Series("p", "", 16)
+	q.MustSubmitBatch(ps...)
 	var got []string
 	for _, c := range []struct{ room, want int }{{1, 1}, {5, 5}, {7, 7}, {100, 3}} {
 		ms := q.takeBatch(c.room)
@@ -37,27 +20,26 @@ func receiveBatchTakesWhatIsReadyAndFits(e *env) {
 	}
 	require.Equal(e, ids(ps), sorted(got))
 	q.receivingBatch(1).waits()
-}
+})
 
-func receiveBatchOverwritesWholeMessages(e *env) {
+var _ = define(basic, "receiveBatchOverwritesWholeMessages", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
+	q.MustSubmit(Pay("a"))
 	old := payq.Message{Payment: withDelay(fullPayment("g", "old"), long), Deliveries: 7, Redelivered: true}
 	dst := []payq.Message{old}
 	n, err := q.ReceiveBatch(e.Context(), dst)
 	require.NoError(e, err)
 	require.Equal(e, 1, n)
-	require.Equal(e, pay("a"), dst[0].Payment)
-	require.Equal(e, 1, dst[0].Deliveries)
-	require.False(e, dst[0].Redelivered)
+	require.Equal(e, Pay("a"), dst[0].Payment)
+	e.requireDeliveryNumber(dst[0], 1, false)
 	require.Equal(e, fullPayment("g", "old").Headers, old.Headers, "the caller may have kept the old headers")
-}
+})
 
-func submitBatchAnswersEachItem(e *env) {
+var _ = define(basic, "submitBatchAnswersEachItem", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("known"))
+	q.MustSubmit(Pay("known"))
 	batch := []payq.Payment{
-		pay("known"), withAmount(pay("known"), 7), withAmount(pay("a"), 0), pay("a"), pay("a"), withAmount(pay("a"), 7), pay(""), pay("b"),
+		Pay("known"), withAmount(Pay("known"), 7), withAmount(Pay("a"), 0), Pay("a"), Pay("a"), withAmount(Pay("a"), 7), Pay(""), Pay("b"),
 	}
 	sent := slices.Clone(batch)
 	e.requireBatch(q.SubmitBatch(e.Context(), batch),
@@ -66,15 +48,15 @@ func submitBatchAnswersEachItem(e *env) {
 
 	clear(batch)
 	var got []payq.Payment
-	for _, m := range q.takeAll() {
+	for _, m := range q.TakeAll() {
 		got = append(got, m.Payment)
 	}
-	require.ElementsMatch(e, []payq.Payment{pay("known"), pay("a"), pay("b")}, got)
-}
+	require.ElementsMatch(e, []payq.Payment{Pay("known"), Pay("a"), Pay("b")}, got)
+})
 
-func ackBatchAnswersEachItem(e *env) {
+var _ = define(basic, "ackBatchAnswersEachItem", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submitBatch(series("p", "", 4))
+	q.MustSubmitBatch(Series("p", "", 4)...)
 	ms := q.takeBatch(4)
 	q.expire(ms[1])
 	crossed := payq.Message{Payment: ms[2].Payment, Receipt: ms[3].Receipt}
@@ -83,67 +65,67 @@ func ackBatchAnswersEachItem(e *env) {
 	e.requireBatch(q.AckBatch(e.Context(), []payq.Message{ms[0], ms[1], crossed, ms[0], nameless, bare}),
 		nil, payq.ErrStaleReceipt, payq.ErrStaleReceipt, payq.ErrStaleReceipt, payq.ErrInvalid, nil)
 
-	q.ack(ms[3])
-	require.Equal(e, []string{ms[1].ID}, q.drain())
+	q.MustAck(ms[3])
+	require.Equal(e, []string{ms[1].ID}, q.Drain())
 	e.requireAnswer(payq.ErrDuplicate, q.Submit(e.Context(), ms[2].Payment))
-}
+})
 
-func emptyBatchSucceeds(e *env) {
+var _ = define(basic, "emptyBatchSucceeds", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submitBatch(nil)
-	q.submitBatch([]payq.Payment{})
-	q.ackBatch(nil)
-	q.requireEmpty()
-}
+	q.MustSubmitBatch()
+	q.MustSubmitBatch([]payq.Payment{}...)
+	q.MustAckBatch(nil)
+	q.RequireEmpty()
+})
 
-func refusedItemSkipsTheRestOfItsGroup(e *env) {
+var _ = define(allVerbs, "refusedItemSkipsTheRestOfItsGroup", func(e *env) {
 	for want, refused := range map[error]payq.Payment{
-		payq.ErrInvalid:  withAmount(inGroup("g", "bad"), 0),
-		payq.ErrConflict: inGroup("g", "known"),
+		payq.ErrInvalid:  withAmount(InGroup("g", "bad"), 0),
+		payq.ErrConflict: InGroup("g", "known"),
 	} {
 		q := e.open(payq.Config{})
-		q.put(inGroup("h", "known"), payq.StateCompleted)
+		q.putInState(InGroup("h", "known"), payq.StateCompleted)
 		e.requireBatch(q.SubmitBatch(e.Context(), []payq.Payment{
-			inGroup("g", "g1"), refused, inGroup("g", "g2"), inGroup("h", "h1"), pay(""), pay("alone"), inGroup("g", "g3"),
+			InGroup("g", "g1"), refused, InGroup("g", "g2"), InGroup("h", "h1"), Pay(""), Pay("alone"), InGroup("g", "g3"),
 		}), nil, want, payq.ErrSkipped, nil, payq.ErrInvalid, nil, payq.ErrSkipped)
-		require.ElementsMatch(e, []string{"g1", "h1", "alone"}, q.drain())
+		require.ElementsMatch(e, []string{"g1", "h1", "alone"}, q.Drain())
 
-		q.submitBatch([]payq.Payment{inGroup("g", "g3"), inGroup("g", "g2")})
-		require.Equal(e, []string{"g3", "g2"}, q.drain())
+		q.MustSubmitBatch(InGroup("g", "g3"), InGroup("g", "g2"))
+		require.Equal(e, []string{"g3", "g2"}, q.Drain())
 	}
-}
+})
 
-func duplicateSkipsNothing(e *env) {
+var _ = define(allVerbs, "duplicateSkipsNothing", func(e *env) {
 	q := e.open(payq.Config{})
-	ps := series("p", "g", 3)
-	q.submit(ps[0])
+	ps := Series("p", "g", 3)
+	q.MustSubmit(ps[0])
 	e.requireBatch(q.SubmitBatch(e.Context(), []payq.Payment{ps[0], ps[1], ps[1], ps[2]}),
 		payq.ErrDuplicate, nil, payq.ErrDuplicate, nil)
-	require.Equal(e, ids(ps), q.drain())
-}
+	require.Equal(e, ids(ps), q.Drain())
+})
 
-func repeatOutranksSkipped(e *env) {
-	q, known := e.open(payq.Config{}), inGroup("g", "known")
-	q.submit(known)
+var _ = define(allVerbs, "repeatOutranksSkipped", func(e *env) {
+	q, known := e.open(payq.Config{}), InGroup("g", "known")
+	q.MustSubmit(known)
 	e.requireBatch(q.SubmitBatch(e.Context(), []payq.Payment{
-		inGroup("g", ""), known, withAmount(known, 7), withAmount(inGroup("g", "bad"), 0), inGroup("g", "new"),
+		InGroup("g", ""), known, withAmount(known, 7), withAmount(InGroup("g", "bad"), 0), InGroup("g", "new"),
 	}), payq.ErrInvalid, payq.ErrDuplicate, payq.ErrConflict, payq.ErrInvalid, payq.ErrSkipped)
-}
+})
 
-func skippedItemLeavesItsIDToALaterItem(e *env) {
+var _ = define(allVerbs, "skippedItemLeavesItsIDToALaterItem", func(e *env) {
 	q := e.open(payq.Config{})
 	e.requireBatch(q.SubmitBatch(e.Context(), []payq.Payment{
-		inGroup("g", ""), inGroup("g", "a"), inGroup("g", "a"), inGroup("h", "a"), inGroup("i", "a"), inGroup("i", "b"),
+		InGroup("g", ""), InGroup("g", "a"), InGroup("g", "a"), InGroup("h", "a"), InGroup("i", "a"), InGroup("i", "b"),
 	}), payq.ErrInvalid, payq.ErrSkipped, payq.ErrSkipped, nil, payq.ErrConflict, payq.ErrSkipped)
-	require.Equal(e, "h", q.take("a").Group)
-	q.requireEmpty()
-}
+	require.Equal(e, "h", q.Take("a").Group)
+	q.RequireEmpty()
+})
 
-func ackBatchReleasesEverySuccessor(e *env) {
+var _ = define(allVerbs, "ackBatchReleasesEverySuccessor", func(e *env) {
 	q := e.open(payq.Config{})
 	heads, successors := eachInItsOwnGroup("head", 20), eachInItsOwnGroup("successor", 20)
-	q.submitBatch(slices.Concat(heads, successors))
+	q.MustSubmitBatch(slices.Concat(heads, successors)...)
 	ms := q.takeBatch(40)
-	waiters := q.crowd(len(successors))
-	require.Equal(e, ids(successors), received(during(func() { q.ackBatch(ms) }), waiters))
-}
+	waiters := q.waitingReceivers(len(successors))
+	require.Equal(e, ids(successors), received(during(func() { q.MustAckBatch(ms) }), waiters))
+})

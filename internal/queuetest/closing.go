@@ -4,59 +4,50 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
 )
 
 // That Close ends the queue's goroutines needs no test here: a bubble fails if
 // any is left, as does goleak.
-func closingTests() []test {
-	return slices.Concat(
-		needing(basic, closeWakesEveryWaiter, closedQueueRefusesEveryChange, closeRacingAWaiterLeavesNobodyWaiting),
-		needing(allVerbs, closedQueueCanStillBeInspected, leaseEndsOnAClosedQueueToo, closeRacingEveryCallLosesNothing),
-		needing(allVerbs|bubble, nothingChangesOnceCloseHasReturned),
-	)
-}
 
-func closeWakesEveryWaiter(e *env) {
+var _ = define(basic, "closeWakesEveryWaiter", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	q.take("a")
+	q.SubmitAndTake(Pay("a"))
 	waiters := []*pending{q.receivingBatch(2)}
 	if !e.basicOnly {
 		waiters = append(waiters, q.receiving(payq.FromGroup("g")), q.awaitingIdle(), q.awaitingIdle())
 	}
-	waiters = append(waiters, q.crowd(3)...)
+	waiters = append(waiters, q.waitingReceivers(3)...)
 	require.NoError(e, q.Close())
 	for _, waiter := range waiters {
 		e.requireAnswer(payq.ErrClosed, waiter.returns())
 	}
-}
+})
 
-func closedQueueRefusesEveryChange(e *env) {
+var _ = define(basic, "closedQueueRefusesEveryChange", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("leased"))
-	leased := q.take("leased")
-	q.submit(pay("ready"))
+	leased := q.SubmitAndTake(Pay("leased"))
+	q.MustSubmit(Pay("ready"))
 	q.requireUnchangedBy(func() {
 		require.NoError(e, q.Close())
 		require.NoError(e, q.Close())
-		for _, v := range e.supported(writingVerbs) {
-			for _, m := range []payq.Message{leased, {Payment: pay("ready")}, {Payment: pay("new")}, {}} {
+		for _, v := range e.supported(writingVerbs, emptyBatchVerbs) {
+			for _, m := range []payq.Message{leased, {Payment: Pay("ready")}, {Payment: Pay("new")}, {}} {
 				for _, ctx := range []context.Context{e.Context(), endedContext()} {
-					e.requireAnswer(payq.ErrClosed, v.call(ctx, q, m), "%v of %q", v, m.ID)
+					e.requireAnswer(payq.ErrClosed, v.Call(ctx, q, m), "%v of %q", v, m.ID)
 				}
 			}
 		}
 	})
-}
+})
 
-func closeRacingAWaiterLeavesNobodyWaiting(e *env) {
+var _ = define(basic, "closeRacingAWaiterLeavesNobodyWaiting", func(e *env) {
 	for range e.scaled(40, 3) {
 		q := e.open(payq.Config{})
 		waiters := []*pending{q.receiving(), q.receivingBatch(2)}
@@ -65,33 +56,32 @@ func closeRacingAWaiterLeavesNobodyWaiting(e *env) {
 			e.requireAnswer(payq.ErrClosed, waiter.returns())
 		}
 	}
-}
+})
 
-func closedQueueCanStillBeInspected(e *env) {
+var _ = define(allVerbs, "closedQueueCanStillBeInspected", func(e *env) {
 	q := e.open(payq.Config{})
 	for _, state := range allStates {
-		q.put(fullPayment(state.String(), state.String()), state)
+		q.putInState(fullPayment(state.String(), state.String()), state)
 	}
 	q.requireUnchangedBy(func() { require.NoError(e, q.Close()) })
 	for _, state := range allStates {
-		q.requireState(state, state.String())
+		q.RequireState(state, state.String())
 	}
-	q.requireUnknown("unknown")
-}
+	q.RequireUnknown("unknown")
+})
 
-func leaseEndsOnAClosedQueueToo(e *env) {
+var _ = define(allVerbs, "leaseEndsOnAClosedQueueToo", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	_, deadline := q.lease("a", e.ticks(3))
+	_, deadline := q.submitAndLease(Pay("a"), e.ticks(3))
 	require.NoError(e, q.Close())
 	e.sleepUntil(deadline)
-	q.requireState(payq.StateReady, "a")
-}
+	q.RequireState(payq.StateReady, "a")
+})
 
 // What is saved from a closed queue must include every payment that it accepted.
-func nothingChangesOnceCloseHasReturned(e *env) {
+var _ = define(allVerbs|bubble, "nothingChangesOnceCloseHasReturned", func(e *env) {
 	for round := range 30 {
-		q, ps := e.open(payq.Config{}), series("p", "g", 200)
+		q, ps := e.open(payq.Config{}), Series("p", "g", 200)
 		var submitErr, closeErr, statsErr error
 		var saved payq.Stats
 		race(round, func() { submitErr = q.SubmitBatch(e.Context(), ps) }, func() {
@@ -108,14 +98,14 @@ func nothingChangesOnceCloseHasReturned(e *env) {
 			}
 		}
 		require.Equal(e, accepted, saved.Ready+saved.Blocked)
-		require.Equal(e, saved, q.stats())
+		require.Equal(e, saved, q.MustStats())
 	}
-}
+})
 
 // Each caller takes payments through a life that uses every verb, and notes what
 // each success promises. In real time a call that Close cuts short may have
 // taken effect all the same.
-func closeRacingEveryCallLosesNothing(e *env) {
+var _ = define(allVerbs, "closeRacingEveryCallLosesNothing", func(e *env) {
 	const callers = 4
 	for round := range e.scaled(20, 3) {
 		q := e.open(payq.Config{})
@@ -126,11 +116,11 @@ func closeRacingEveryCallLosesNothing(e *env) {
 			if i >= callers {
 				<-enough
 				assert.NoError(e.T, q.Close())
-				assert.ErrorIs(e.T, q.Submit(e.Context(), pay("late")), payq.ErrClosed)
+				assert.ErrorIs(e.T, q.Submit(e.Context(), Pay("late")), payq.ErrClosed)
 				return
 			}
 			var err error
-			promised[i], err = q.liveUntilClosed(string(rune('a'+i)), func() {
+			promised[i], err = q.runLifecyclesUntilClosed(string(rune('a'+i)), func() {
 				if calls.Add(1) == int32(1+7*round) {
 					close(enough)
 				}
@@ -147,19 +137,19 @@ func closeRacingEveryCallLosesNothing(e *env) {
 			}
 		}
 	}
-}
+})
 
-// liveUntilClosed returns the first error, and the states that each of its
+// runLifecyclesUntilClosed returns the first error, and the states that each of its
 // payments may be in, where 0 is unknown.
-func (q *driver) liveUntilClosed(group string, onCall func()) (map[string][]payq.State, error) {
+func (q *testQueue) runLifecyclesUntilClosed(group string, onCall func()) (map[string][]payq.State, error) {
 	var m payq.Message
-	take := verb{call: func(ctx context.Context, q Queue, _ payq.Message) error {
+	take := Verb{Call: func(ctx context.Context, q backend.Queue, _ payq.Message) error {
 		taken, err := q.Receive(ctx, payq.FromGroup(group))
 		m.Receipt = taken.Receipt
 		return err
 	}}
 	type step struct {
-		verb
+		Verb
 		state payq.State
 	}
 	ready, inFlight := payq.StateReady, step{take, payq.StateInFlight}
@@ -171,11 +161,11 @@ func (q *driver) liveUntilClosed(group string, onCall func()) (map[string][]payq
 	}
 	states := map[string][]payq.State{}
 	for i := 0; ; i++ {
-		m.Payment = inGroup(group, fmt.Sprint(group, i))
+		m.Payment = InGroup(group, fmt.Sprint(group, i))
 		states[m.ID] = []payq.State{0}
 		for _, s := range lives[(i+int(group[0]))%len(lives)] {
 			onCall()
-			if err := s.call(q.e.Context(), q, m); err != nil {
+			if err := s.Call(q.e.Context(), q, m); err != nil {
 				if q.e.RealTime {
 					states[m.ID] = append(states[m.ID], s.state)
 				}

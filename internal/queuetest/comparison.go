@@ -10,24 +10,19 @@ import (
 	"github.com/payq/payq"
 )
 
-func modelTests() []test {
-	seeds := make([]uint64, 16)
-	for i := range seeds {
-		seeds[i] = uint64(i)
-	}
-	const inRealTime = 4
-	return slices.Concat(
-		forEach(basic, randomCallsAgreeWithTheModel, seeds[:inRealTime]...),
-		forEach(bubble, randomCallsAgreeWithTheModel, seeds[inRealTime:]...))
-}
+// A backend that runs in real time gets only the first few seeds.
+var (
+	_ = defineEach(basic, "randomCallsAgreeWithTheModel", []uint64{0, 1, 2, 3}, compareWithModel)
+	_ = defineEach(bubble, "randomCallsAgreeWithTheModel", []uint64{4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, compareWithModel)
+)
 
 // comparison makes the same random calls on a queue and on the model. In real
 // time the model's clock stands still, and every duration is zero or long.
 type comparison struct {
 	*env
-	q     *driver
-	model model
-	dice  *rand.Rand
+	q      *testQueue
+	model  model
+	random *rand.Rand
 
 	newest      int               // ids are drawn from around this number
 	leases      []payq.Message    // every delivery so far
@@ -63,8 +58,8 @@ var steps = []step{
 	{1, restarts, (*comparison).restart},
 }
 
-func randomCallsAgreeWithTheModel(e *env, seed uint64) {
-	c := &comparison{env: e, dice: rand.New(rand.NewPCG(seed, 0)), generations: map[string]uint64{}}
+func compareWithModel(e *env, seed uint64) {
+	c := &comparison{env: e, random: rand.New(rand.NewPCG(seed, 0)), generations: map[string]uint64{}}
 	c.model = model{cfg: c.config(), now: time.Now()}
 	c.q = e.open(c.model.cfg)
 	c.note("opened with %+v", c.model.cfg)
@@ -88,7 +83,7 @@ func randomCallsAgreeWithTheModel(e *env, seed uint64) {
 	}
 }
 
-func oneOf[T any](c *comparison, items ...T) T { return items[c.dice.IntN(len(items))] }
+func oneOf[T any](c *comparison, items ...T) T { return items[c.random.IntN(len(items))] }
 
 func (c *comparison) note(format string, args ...any) {
 	c.trace = append(c.trace, fmt.Sprintf(format, args...))
@@ -123,22 +118,22 @@ func (c *comparison) group() string { return oneOf(c, "g", "h", "i", "j") }
 // id is often that of a payment in one of the states, and otherwise recent or unused.
 func (c *comparison) id(states ...payq.State) string {
 	found := c.model.where(func(p *modeled) bool { return slices.Contains(states, p.State) })
-	if len(found) > 0 && c.dice.IntN(4) > 0 {
+	if len(found) > 0 && c.random.IntN(4) > 0 {
 		return oneOf(c, found...).ID
 	}
-	return fmt.Sprint("p", max(0, c.newest+1-c.dice.IntN(30)))
+	return fmt.Sprint("p", max(0, c.newest+1-c.random.IntN(30)))
 }
 
 func (c *comparison) payment() payq.Payment {
 	id := c.id()
-	if known := c.model.find(id); known != nil && c.dice.IntN(8) == 0 {
+	if known := c.model.find(id); known != nil && c.random.IntN(8) == 0 {
 		return known.Payment
 	}
-	if c.dice.IntN(5) > 0 {
+	if c.random.IntN(5) > 0 {
 		c.newest++
 		id = fmt.Sprint("p", c.newest)
 	}
-	p := payq.Payment{ID: id, Amount: int64(c.dice.IntN(20)), Currency: oneOf(c, "", "EUR"), Body: oneOf(c, "", "body of "+id)}
+	p := payq.Payment{ID: id, Amount: int64(c.random.IntN(20)), Currency: oneOf(c, "", "EUR"), Body: oneOf(c, "", "body of "+id)}
 	p.Headers = oneOf(c, nil, map[string]string{"trace": id})
 	if !c.basicOnly {
 		p.Group, p.Delay = oneOf(c, "", c.group()), oneOf(c, 0, c.delay())
@@ -149,11 +144,11 @@ func (c *comparison) payment() payq.Payment {
 
 // lease is mostly a live one, and otherwise an id with some recent receipt.
 func (c *comparison) lease() payq.Message {
-	m := payq.Message{Payment: pay(c.id(payq.StateInFlight))}
+	m := payq.Message{Payment: Pay(c.id(payq.StateInFlight))}
 	if p := c.model.find(m.ID); p != nil {
 		m.Receipt = p.receipt
 	}
-	if len(c.leases) > 0 && c.dice.IntN(5) == 0 {
+	if len(c.leases) > 0 && c.random.IntN(5) == 0 {
 		recent := oneOf(c, c.leases[max(0, len(c.leases)-10):]...)
 		m.ID, m.Receipt = oneOf(c, m.ID, recent.ID), recent.Receipt
 	}

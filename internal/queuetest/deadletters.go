@@ -8,222 +8,198 @@ import (
 	"github.com/payq/payq"
 )
 
-func deadLetterTests() []test {
-	return slices.Concat(
-		forEach(allVerbs, lastDeliveryKillsWhenItFails, failures...),
-		forEach(allVerbs, firstCallAfterTheLastDeadlineSeesADeadLetter, deathProbes...),
-		needing(allVerbs,
-			lastDeliveryCanStillBeExtendedAndAcked,
-			deliveriesHaveNoLimitByDefault,
-			rejectKillsOnAnyDelivery,
-			redriveGivesAFullSetOfDeliveries,
-			cancelSaysWhetherThePaymentWasDelivered,
-			canceledDelayNeverFires,
-			unknownIDIsNotFound),
-		forEach(allVerbs, redriveNeedsADeadLetter, allStates...),
-		forEach(allVerbs, cancelFinishesWhatIsNeitherInFlightNorFinished, allStates...),
-		forEach(allVerbs, cancelGroupCancelsAllOrNone, headStates...),
-	)
-}
-
 // failure is one way for a delivery to fail. Its fail returns when it did.
 type failure struct {
 	name, reason string
 	counted      payq.Stats
-	fail         func(q *driver, m payq.Message) instant
+	fail         func(q *testQueue, m payq.Message) instant
 }
 
 func (f failure) String() string { return f.name }
 
 var failures = []failure{
-	{"Expiry", payq.ReasonExpired, payq.Stats{Expired: 1}, func(q *driver, m payq.Message) instant {
+	{"Expiry", payq.ReasonExpired, payq.Stats{Expired: 1}, func(q *testQueue, m payq.Message) instant {
 		deadline := q.extend(m, q.e.tick)
 		q.e.sleepUntil(deadline.add(q.e.tick))
 		return deadline
 	}},
-	{"ZeroVisibility", payq.ReasonExpired, payq.Stats{Expired: 1}, func(q *driver, m payq.Message) instant {
+	{"ZeroVisibility", payq.ReasonExpired, payq.Stats{Expired: 1}, func(q *testQueue, m payq.Message) instant {
 		return q.extend(m, 0)
 	}},
-	{"Nack", "timeout", payq.Stats{Nacked: 1}, func(q *driver, m payq.Message) instant {
-		return during(func() { q.nack(m, 0, "timeout") })
+	{"Nack", "timeout", payq.Stats{Nacked: 1}, func(q *testQueue, m payq.Message) instant {
+		return during(func() { q.MustNack(m, 0, "timeout") })
 	}},
-	{"NackWithDelay", "timeout", payq.Stats{Nacked: 1}, func(q *driver, m payq.Message) instant {
-		return during(func() { q.nack(m, long, "timeout") })
+	{"NackWithDelay", "timeout", payq.Stats{Nacked: 1}, func(q *testQueue, m payq.Message) instant {
+		return during(func() { q.MustNack(m, long, "timeout") })
 	}},
 }
 
-func lastDeliveryKillsWhenItFails(e *env, f failure) {
+var _ = defineEach(allVerbs, "lastDeliveryKillsWhenItFails", failures, func(e *env, f failure) {
 	q := e.open(payq.Config{MaxDeliveries: 3})
-	q.submit(pay("a"))
-	q.expire(q.take("a"))
-	q.nack(q.take("a"), 0, "an earlier failure")
-	died := f.fail(q, q.take("a"))
+	q.expire(q.SubmitAndTake(Pay("a")))
+	q.MustNack(q.Take("a"), 0, "an earlier failure")
+	died := f.fail(q, q.Take("a"))
 
-	q.requireEmpty()
-	status := q.status("a")
+	q.RequireEmpty()
+	status := q.MustLookup("a")
 	require.Equal(e, payq.StateDead, status.State)
 	require.Equal(e, f.reason, status.Reason)
 	require.Equal(e, 3, status.Deliveries)
 	require.Zero(e, status.VisibleAt)
 	e.requireAt(died, status.DiedAt, "DiedAt")
 	q.requireCounts(addCounters(payq.Stats{Dead: 1, Submitted: 1, Delivered: 3, Expired: 1, Nacked: 1, DeadLettered: 1}, f.counted))
-}
+})
 
 var deathProbes = []expiryProbe{
-	{"TryReceive", func(_ *env, q *driver) { q.requireEmpty() }},
-	{"Lookup", func(_ *env, q *driver) { q.requireState(payq.StateDead, "a") }},
-	{"List", func(e *env, q *driver) { require.Equal(e, []string{"a"}, ids(q.list(payq.StateDead))) }},
-	{"Stats", func(_ *env, q *driver) {
+	{"TryReceive", func(_ *env, q *testQueue) { q.RequireEmpty() }},
+	{"Lookup", func(_ *env, q *testQueue) { q.RequireState(payq.StateDead, "a") }},
+	{"List", func(e *env, q *testQueue) { require.Equal(e, []string{"a"}, ids(q.MustList(payq.StateDead))) }},
+	{"Stats", func(_ *env, q *testQueue) {
 		q.requireCounts(payq.Stats{Dead: 1, Submitted: 1, Delivered: 1, Expired: 1, DeadLettered: 1})
 	}},
-	{"Redrive", func(_ *env, q *driver) { q.redrive("a") }},
-	{"Cancel", func(e *env, q *driver) { require.Equal(e, payq.StateDead, q.cancel("a").State) }},
-	{"WaitIdle", func(_ *env, q *driver) { q.awaitingIdle().succeeds() }},
+	{"Redrive", func(_ *env, q *testQueue) { q.MustRedrive("a") }},
+	{"Cancel", func(e *env, q *testQueue) { require.Equal(e, payq.StateDead, q.MustCancel("a").State) }},
+	{"WaitIdle", func(_ *env, q *testQueue) { q.awaitingIdle().succeeds() }},
 }
 
-func firstCallAfterTheLastDeadlineSeesADeadLetter(e *env, probe expiryProbe) {
+var _ = defineEach(allVerbs, "firstCallAfterTheLastDeadlineSeesADeadLetter", deathProbes, func(e *env, probe expiryProbe) {
 	e.probeExpiry(payq.Config{MaxDeliveries: 1}, probe)
-}
+})
 
-func lastDeliveryCanStillBeExtendedAndAcked(e *env) {
+var _ = define(allVerbs, "lastDeliveryCanStillBeExtendedAndAcked", func(e *env) {
 	q := e.open(payq.Config{MaxDeliveries: 1})
-	q.submit(pay("a"))
-	m := q.take("a")
+	m := q.SubmitAndTake(Pay("a"))
 	q.extend(m, long)
-	q.ack(m)
-	q.requireState(payq.StateCompleted, "a")
-}
+	q.MustAck(m)
+	q.RequireState(payq.StateCompleted, "a")
+})
 
-func deliveriesHaveNoLimitByDefault(e *env) {
+var _ = define(allVerbs, "deliveriesHaveNoLimitByDefault", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
+	q.MustSubmit(Pay("a"))
 	for delivery := 1; delivery <= e.scaled(300, 30); delivery++ {
-		m := q.take("a")
+		m := q.Take("a")
 		require.Equal(e, delivery, m.Deliveries)
-		q.nack(m, 0, "timeout")
+		q.MustNack(m, 0, "timeout")
 	}
-}
+})
 
-func rejectKillsOnAnyDelivery(e *env) {
+var _ = define(allVerbs, "rejectKillsOnAnyDelivery", func(e *env) {
 	for _, limit := range []int{0, 5} {
 		q := e.open(payq.Config{MaxDeliveries: limit})
-		q.submit(pay("a"))
-		m, deadline := q.lease("a", e.ticks(6))
+		m, deadline := q.submitAndLease(Pay("a"), e.ticks(6))
 		var died instant
-		e.before(deadline, func() { died = during(func() { q.reject(m, "declined") }) })
+		e.before(deadline, func() { died = during(func() { q.MustReject(m, "declined") }) })
 		e.sleepUntil(deadline)
 
-		q.requireEmpty()
-		require.Equal(e, "declined", q.status("a").Reason)
-		e.requireAt(died, q.status("a").DiedAt, "DiedAt")
+		q.RequireEmpty()
+		require.Equal(e, "declined", q.MustLookup("a").Reason)
+		e.requireAt(died, q.MustLookup("a").DiedAt, "DiedAt")
 		q.requireCounts(payq.Stats{Dead: 1, Submitted: 1, Delivered: 1, DeadLettered: 1})
 	}
-}
+})
 
-func redriveGivesAFullSetOfDeliveries(e *env) {
+var _ = define(allVerbs, "redriveGivesAFullSetOfDeliveries", func(e *env) {
 	q := e.open(payq.Config{MaxDeliveries: 2})
-	q.submit(pay("a"))
-	q.reject(q.take("a"), "declined")
-	q.redrive("a")
-	status := q.status("a")
+	q.MustReject(q.SubmitAndTake(Pay("a")), "declined")
+	q.MustRedrive("a")
+	status := q.MustLookup("a")
 	require.Equal(e, payq.Status{
-		Payment: pay("a"), State: payq.StateReady, Delivered: true, Reason: "declined", SubmittedAt: status.SubmittedAt,
+		Payment: Pay("a"), State: payq.StateReady, Delivered: true, Reason: "declined", SubmittedAt: status.SubmittedAt,
 	}, status)
 
 	for delivery := 1; delivery <= 2; delivery++ {
-		m := q.take("a")
-		require.Equal(e, delivery, m.Deliveries)
-		require.True(e, m.Redelivered)
-		q.nack(m, 0, "timeout")
+		m := q.Take("a")
+		e.requireDeliveryNumber(m, delivery, true)
+		q.MustNack(m, 0, "timeout")
 	}
-	q.requireState(payq.StateDead, "a")
-}
+	q.RequireState(payq.StateDead, "a")
+})
 
-func (q *driver) requireWrongState(v verb, p payq.Payment) {
+func (q *testQueue) requireWrongState(v Verb, p payq.Payment) {
 	q.e.Helper()
 	q.requireUnchangedBy(func() {
-		q.e.requireAnswer(payq.ErrWrongState, v.call(q.e.Context(), q, payq.Message{Payment: p}))
+		q.e.requireAnswer(payq.ErrWrongState, v.Call(q.e.Context(), q, payq.Message{Payment: p}))
 	})
 }
 
-func redriveNeedsADeadLetter(e *env, state payq.State) {
-	q, p := e.open(payq.Config{}), inGroup("g", "a")
-	q.put(p, state)
+var _ = defineEach(allVerbs, "redriveNeedsADeadLetter", allStates, func(e *env, state payq.State) {
+	q, p := e.open(payq.Config{}), InGroup("g", "a")
+	q.putInState(p, state)
 	if state == payq.StateDead {
-		q.redrive("a")
+		q.MustRedrive("a")
 		state = payq.StateReady
 	}
 	q.requireWrongState(redriveVerb, p)
-	q.requireState(state, "a")
-}
+	q.RequireState(state, "a")
+})
 
-func cancelFinishesWhatIsNeitherInFlightNorFinished(e *env, state payq.State) {
+var _ = defineEach(allVerbs, "cancelFinishesWhatIsNeitherInFlightNorFinished", allStates, func(e *env, state payq.State) {
 	q, p := e.open(payq.Config{}), fullPayment("g", "a")
-	q.put(p, state)
+	q.putInState(p, state)
 	if state != payq.StateInFlight && !slices.Contains(finishedStates, state) {
-		before := q.status("a")
-		require.Equal(e, e.comparable(before), e.comparable(q.cancel("a")))
+		before := q.MustLookup("a")
+		require.Equal(e, e.comparable(before), e.comparable(q.MustCancel("a")))
 		state = payq.StateCanceled
 	}
 	q.requireWrongState(cancelVerb, p)
-	q.requireState(state, "a")
+	q.RequireState(state, "a")
 	e.requireAnswer(payq.ErrDuplicate, q.Submit(e.Context(), p))
-	q.requireEmpty()
-}
+	q.RequireEmpty()
+})
 
-func cancelSaysWhetherThePaymentWasDelivered(e *env) {
+var _ = define(allVerbs, "cancelSaysWhetherThePaymentWasDelivered", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("postponed"))
-	q.postpone(q.take("postponed"), long)
-	q.put(inGroup("g", "redriven"), payq.StateDead)
-	q.redrive("redriven")
-	q.submit(pay("fresh"))
+	q.MustPostpone(q.SubmitAndTake(Pay("postponed")), long)
+	q.putInState(InGroup("g", "redriven"), payq.StateDead)
+	q.MustRedrive("redriven")
+	q.MustSubmit(Pay("fresh"))
 	for id, delivered := range map[string]bool{"postponed": true, "redriven": true, "fresh": false} {
-		status := q.cancel(id)
+		status := q.MustCancel(id)
 		require.Zero(e, status.Deliveries, id)
 		require.Equal(e, delivered, status.Delivered, id)
 	}
-}
+})
 
-func canceledDelayNeverFires(e *env) {
+var _ = define(allVerbs, "canceledDelayNeverFires", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(withDelay(pay("a"), e.ticks(2)))
-	q.cancel("a")
-	q.submit(withDelay(pay("may take its place in memory"), long))
+	q.MustSubmit(withDelay(Pay("a"), e.ticks(2)))
+	q.MustCancel("a")
+	q.MustSubmit(withDelay(Pay("may take its place in memory"), long))
 	e.sleep(e.ticks(3))
-	q.requireEmpty()
-	q.requireState(payq.StateCanceled, "a")
-}
+	q.RequireEmpty()
+	q.RequireState(payq.StateCanceled, "a")
+})
 
-func unknownIDIsNotFound(e *env) {
+var _ = define(allVerbs, "unknownIDIsNotFound", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(inGroup("g", "a"))
+	q.MustSubmit(InGroup("g", "a"))
 	q.requireUnchangedBy(func() {
 		for _, v := range idVerbs {
-			e.requireAnswer(payq.ErrNotFound, v.call(e.Context(), q, payq.Message{Payment: pay("g")}), v.name)
+			e.requireAnswer(payq.ErrNotFound, v.Call(e.Context(), q, payq.Message{Payment: Pay("g")}), v.Name)
 		}
-		require.Zero(e, q.cancelGroup("a"))
+		require.Zero(e, q.MustCancelGroup("a"))
 	})
-	q.submit(pay("g"))
-}
+	q.MustSubmit(Pay("g"))
+})
 
-func cancelGroupCancelsAllOrNone(e *env, state payq.State) {
-	q, head := e.open(payq.Config{}), inGroup("g", "head")
-	q.put(inGroup("g", "done"), payq.StateCompleted)
-	q.put(head, state)
-	rest := series("behind", "g", 10)
+var _ = defineEach(allVerbs, "cancelGroupCancelsAllOrNone", headStates, func(e *env, state payq.State) {
+	q, head := e.open(payq.Config{}), InGroup("g", "head")
+	q.putInState(InGroup("g", "done"), payq.StateCompleted)
+	q.putInState(head, state)
+	rest := Series("behind", "g", 10)
 	rest[3].Delay = long
-	q.submitBatch(rest)
-	q.submit(inGroup("h", "h1"))
+	q.MustSubmitBatch(rest...)
+	q.MustSubmit(InGroup("h", "h1"))
 	if state == payq.StateInFlight {
 		q.requireWrongState(cancelGroupVerb, head)
 		return
 	}
 
-	require.Equal(e, 1+len(rest), q.cancelGroup("g"))
-	q.requireState(payq.StateCanceled, append(ids(rest), head.ID)...)
-	q.requireState(payq.StateCompleted, "done")
-	require.Zero(e, q.cancelGroup("g"))
+	require.Equal(e, 1+len(rest), q.MustCancelGroup("g"))
+	q.RequireState(payq.StateCanceled, append(ids(rest), head.ID)...)
+	q.RequireState(payq.StateCompleted, "done")
+	require.Zero(e, q.MustCancelGroup("g"))
 	e.requireAnswer(payq.ErrDuplicate, q.Submit(e.Context(), rest[0]))
-	require.Equal(e, []string{"h1"}, q.drain())
-}
+	require.Equal(e, []string{"h1"}, q.Drain())
+})

@@ -4,269 +4,205 @@ import (
 	"errors"
 	"slices"
 	"strings"
-	"sync"
+	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
 )
 
-// driver is a queue under test. Its exported methods are the queue's own. The
-// others fail the test on an unexpected answer, so only its goroutine may call them.
-type driver struct {
-	Queue
-	e       *env
-	callers sync.WaitGroup // calls left running in the background
+// A Driver is a queue under test. It adds methods that stop the test on an
+// unexpected answer, which only the test's own goroutine may call.
+type Driver struct {
+	backend.Queue
+	T testing.TB
 }
 
-// submit makes one call for each payment.
-func (q *driver) submit(ps ...payq.Payment) {
-	q.e.Helper()
+// Drive returns a driver that calls q with t's context, and reports to t.
+func Drive(t testing.TB, q backend.Queue) *Driver { return &Driver{q, t} }
+
+// MustSubmit makes one call for each payment.
+func (q *Driver) MustSubmit(ps ...payq.Payment) {
+	q.T.Helper()
 	for _, p := range ps {
-		require.NoError(q.e, q.Submit(q.e.Context(), p))
+		require.NoError(q.T, q.Submit(q.T.Context(), p))
 	}
 }
 
-func (q *driver) submitBatch(ps []payq.Payment) {
-	q.e.Helper()
-	require.NoError(q.e, q.SubmitBatch(q.e.Context(), ps))
+// MustSubmitBatch makes one call for all the payments.
+func (q *Driver) MustSubmitBatch(ps ...payq.Payment) {
+	q.T.Helper()
+	require.NoError(q.T, q.SubmitBatch(q.T.Context(), ps))
 }
 
-// next takes a payment that must be ready.
-func (q *driver) next(opts ...payq.ReceiveOption) payq.Message {
-	q.e.Helper()
-	m, err := q.TryReceive(q.e.Context(), opts...)
-	require.NoError(q.e, err)
+// TakeNext leases the next payment, which must be ready.
+func (q *Driver) TakeNext(opts ...payq.ReceiveOption) payq.Message {
+	q.T.Helper()
+	m, err := q.TryReceive(q.T.Context(), opts...)
+	require.NoError(q.T, err)
 	return m
 }
 
-// take is next, where the payment must be id.
-func (q *driver) take(id string, opts ...payq.ReceiveOption) payq.Message {
-	q.e.Helper()
-	m := q.next(opts...)
-	require.Equal(q.e, id, m.ID)
+// Take leases the next payment, which must be ready and have this id.
+func (q *Driver) Take(id string, opts ...payq.ReceiveOption) payq.Message {
+	q.T.Helper()
+	m := q.TakeNext(opts...)
+	require.Equal(q.T, id, m.ID)
 	return m
 }
 
-// lease takes id for d, and returns the deadline too.
-func (q *driver) lease(id string, d time.Duration, opts ...payq.ReceiveOption) (m payq.Message, deadline instant) {
-	q.e.Helper()
-	deadline = during(func() { m = q.take(id, append(opts, payq.WithVisibility(d))...) }).add(d)
-	return m, deadline
+// SubmitAndTake submits p and leases it. No other payment may be ahead of it.
+func (q *Driver) SubmitAndTake(p payq.Payment, opts ...payq.ReceiveOption) payq.Message {
+	q.T.Helper()
+	q.MustSubmit(p)
+	return q.Take(p.ID, opts...)
 }
 
-// takeBatch takes up to n payments, of which one at least must be ready.
-func (q *driver) takeBatch(n int, opts ...payq.ReceiveOption) []payq.Message {
-	q.e.Helper()
-	return q.receivingBatch(n, opts...).succeeds()
+// MustReceiveBatch waits for a payment, and leases up to n.
+func (q *Driver) MustReceiveBatch(n int, opts ...payq.ReceiveOption) []payq.Message {
+	q.T.Helper()
+	ms := make([]payq.Message, n)
+	n, err := q.ReceiveBatch(q.T.Context(), ms, opts...)
+	require.NoError(q.T, err)
+	return ms[:n]
 }
 
-// takeAll takes payments one by one until none is ready.
-func (q *driver) takeAll() []payq.Message {
-	q.e.Helper()
-	var ms []payq.Message
+// eachReady leases payments one by one until none is ready, and passes each to visit.
+func (q *Driver) eachReady(visit func(payq.Message)) {
+	q.T.Helper()
 	for {
-		m, err := q.TryReceive(q.e.Context())
+		m, err := q.TryReceive(q.T.Context())
 		if errors.Is(err, payq.ErrEmpty) {
-			return ms
+			return
 		}
-		require.NoError(q.e, err)
-		ms = append(ms, m)
+		require.NoError(q.T, err)
+		visit(m)
 	}
 }
 
-func (q *driver) requireEmpty(opts ...payq.ReceiveOption) {
-	q.e.Helper()
-	m, err := q.TryReceive(q.e.Context(), opts...)
-	require.ErrorIs(q.e, err, payq.ErrEmpty, "delivered %q", m.ID)
-	require.Zero(q.e, m)
+// TakeAll leases every ready payment.
+func (q *Driver) TakeAll() (ms []payq.Message) {
+	q.eachReady(func(m payq.Message) { ms = append(ms, m) })
+	return ms
 }
 
-func (q *driver) ack(m payq.Message) {
-	q.e.Helper()
-	require.NoError(q.e, q.Ack(q.e.Context(), m.ID, m.Receipt))
+// Drain completes every payment that is or becomes ready, and returns the ids in order.
+func (q *Driver) Drain() (ids []string) {
+	q.eachReady(func(m payq.Message) {
+		q.MustAck(m)
+		ids = append(ids, m.ID)
+	})
+	return ids
 }
 
-func (q *driver) ackBatch(ms []payq.Message) {
-	q.e.Helper()
-	require.NoError(q.e, q.AckBatch(q.e.Context(), ms))
+// RequireEmpty checks that a receive finds nothing.
+func (q *Driver) RequireEmpty(opts ...payq.ReceiveOption) {
+	q.T.Helper()
+	m, err := q.TryReceive(q.T.Context(), opts...)
+	require.ErrorIs(q.T, err, payq.ErrEmpty, "delivered %q", m.ID)
+	require.Zero(q.T, m)
 }
 
-// drain takes and acks payments until none is ready, and returns their ids.
-func (q *driver) drain() (drained []string) {
-	q.e.Helper()
-	for ms := q.takeAll(); len(ms) > 0; ms = q.takeAll() {
-		q.ackBatch(ms)
-		drained = append(drained, ids(ms)...)
-	}
-	return drained
+// MustAck completes a delivery.
+func (q *Driver) MustAck(m payq.Message) {
+	q.T.Helper()
+	require.NoError(q.T, q.Ack(q.T.Context(), m.ID, m.Receipt))
 }
 
-// extend returns the new deadline.
-func (q *driver) extend(m payq.Message, d time.Duration) instant {
-	q.e.Helper()
-	var err error
-	deadline := during(func() { err = q.ChangeVisibility(q.e.Context(), m.ID, m.Receipt, d) }).add(d)
-	require.NoError(q.e, err)
-	return deadline
+// MustAckBatch completes the deliveries in one call.
+func (q *Driver) MustAckBatch(ms []payq.Message) {
+	q.T.Helper()
+	require.NoError(q.T, q.AckBatch(q.T.Context(), ms))
 }
 
-func (q *driver) expire(m payq.Message) {
-	q.e.Helper()
-	q.extend(m, 0)
+// MustChangeVisibility sets a lease to end d from now.
+func (q *Driver) MustChangeVisibility(m payq.Message, d time.Duration) {
+	q.T.Helper()
+	require.NoError(q.T, q.ChangeVisibility(q.T.Context(), m.ID, m.Receipt, d))
 }
 
-func (q *driver) nack(m payq.Message, delay time.Duration, reason string) {
-	q.e.Helper()
-	require.NoError(q.e, q.Nack(q.e.Context(), m.ID, m.Receipt, delay, reason))
+// MustNack ends a delivery as a failed attempt.
+func (q *Driver) MustNack(m payq.Message, delay time.Duration, reason string) {
+	q.T.Helper()
+	require.NoError(q.T, q.Nack(q.T.Context(), m.ID, m.Receipt, delay, reason))
 }
 
-func (q *driver) postpone(m payq.Message, delay time.Duration) {
-	q.e.Helper()
-	require.NoError(q.e, q.Postpone(q.e.Context(), m.ID, m.Receipt, delay))
+// MustPostpone ends a delivery without counting it.
+func (q *Driver) MustPostpone(m payq.Message, delay time.Duration) {
+	q.T.Helper()
+	require.NoError(q.T, q.Postpone(q.T.Context(), m.ID, m.Receipt, delay))
 }
 
-func (q *driver) reject(m payq.Message, reason string) {
-	q.e.Helper()
-	require.NoError(q.e, q.Reject(q.e.Context(), m.ID, m.Receipt, reason))
+// MustReject makes a delivery's payment a dead letter.
+func (q *Driver) MustReject(m payq.Message, reason string) {
+	q.T.Helper()
+	require.NoError(q.T, q.Reject(q.T.Context(), m.ID, m.Receipt, reason))
 }
 
-func (q *driver) redrive(id string) {
-	q.e.Helper()
-	require.NoError(q.e, q.Redrive(q.e.Context(), id))
+// MustRedrive makes a dead letter ready.
+func (q *Driver) MustRedrive(id string) {
+	q.T.Helper()
+	require.NoError(q.T, q.Redrive(q.T.Context(), id))
 }
 
-func (q *driver) cancel(id string) payq.Status {
-	q.e.Helper()
-	status, err := q.Cancel(q.e.Context(), id)
-	require.NoError(q.e, err)
+// MustCancel cancels a payment, and returns its status from just before.
+func (q *Driver) MustCancel(id string) payq.Status {
+	q.T.Helper()
+	status, err := q.Cancel(q.T.Context(), id)
+	require.NoError(q.T, err)
 	return status
 }
 
-func (q *driver) cancelGroup(group string) int {
-	q.e.Helper()
-	n, err := q.CancelGroup(q.e.Context(), group)
-	require.NoError(q.e, err)
+// MustCancelGroup returns how many payments it canceled.
+func (q *Driver) MustCancelGroup(group string) int {
+	q.T.Helper()
+	n, err := q.CancelGroup(q.T.Context(), group)
+	require.NoError(q.T, err)
 	return n
 }
 
-func (q *driver) status(id string) payq.Status {
-	q.e.Helper()
-	status, err := q.Lookup(q.e.Context(), id)
-	require.NoError(q.e, err)
+// MustLookup returns the status of a payment that the queue must know.
+func (q *Driver) MustLookup(id string) payq.Status {
+	q.T.Helper()
+	status, err := q.Lookup(q.T.Context(), id)
+	require.NoError(q.T, err)
 	return status
 }
 
-func (q *driver) requireState(want payq.State, ids ...string) {
-	q.e.Helper()
+// RequireState checks the state of each payment.
+func (q *Driver) RequireState(want payq.State, ids ...string) {
+	q.T.Helper()
 	for _, id := range ids {
-		require.Equal(q.e, want.String(), q.status(id).State.String(), "the state of %q", id)
+		require.Equal(q.T, want.String(), q.MustLookup(id).State.String(), "the state of %q", id)
 	}
 }
 
-func (q *driver) requireUnknown(id string) {
-	q.e.Helper()
-	status, err := q.Lookup(q.e.Context(), id)
-	require.ErrorIs(q.e, err, payq.ErrNotFound, "%q is %v", id, status.State)
+// RequireUnknown checks that the queue doesn't know the id.
+func (q *Driver) RequireUnknown(id string) {
+	q.T.Helper()
+	status, err := q.Lookup(q.T.Context(), id)
+	require.ErrorIs(q.T, err, payq.ErrNotFound, "%q is %v", id, status.State)
 }
 
-// list returns the payments in a state, by id.
-func (q *driver) list(state payq.State) []payq.Status {
-	q.e.Helper()
-	var all []payq.Status
-	for status, err := range q.List(q.e.Context(), state) {
-		require.NoError(q.e, err)
-		all = append(all, status)
+// MustList returns the payments in these states, sorted by id.
+func (q *Driver) MustList(states ...payq.State) (all []payq.Status) {
+	q.T.Helper()
+	for _, state := range states {
+		for status, err := range q.List(q.T.Context(), state) {
+			require.NoError(q.T, err)
+			all = append(all, status)
+		}
 	}
 	slices.SortFunc(all, func(a, b payq.Status) int { return strings.Compare(a.ID, b.ID) })
 	return all
 }
 
-func (q *driver) stats() payq.Stats {
-	q.e.Helper()
-	stats, err := q.Stats(q.e.Context())
-	require.NoError(q.e, err)
+// MustStats returns the queue's statistics.
+func (q *Driver) MustStats() payq.Stats {
+	q.T.Helper()
+	stats, err := q.Stats(q.T.Context())
+	require.NoError(q.T, err)
 	return stats
-}
-
-// requireCounts checks all of Stats but OldestReady.
-func (q *driver) requireCounts(want payq.Stats) {
-	q.e.Helper()
-	got := q.stats()
-	got.OldestReady = 0
-	require.Equal(q.e, want, got)
-}
-
-// put submits p, which must have a group to itself, and brings it into a state.
-// It returns the delivery that this took, if any. A blocked p waits behind a
-// delayed payment with the id "head of" its group.
-func (q *driver) put(p payq.Payment, state payq.State) (m payq.Message) {
-	q.e.Helper()
-	switch state {
-	case payq.StateDelayed:
-		p.Delay = long
-	case payq.StateBlocked:
-		q.submit(withDelay(inGroup(p.Group, "head of "+p.Group), long))
-	}
-	q.submit(p)
-	switch state {
-	case payq.StateInFlight:
-		m = q.take(p.ID, payq.FromGroup(p.Group))
-	case payq.StateDead:
-		m = q.take(p.ID, payq.FromGroup(p.Group))
-		q.reject(m, "declined")
-	case payq.StateCompleted:
-		m = q.take(p.ID, payq.FromGroup(p.Group))
-		q.ack(m)
-	case payq.StateCanceled:
-		q.cancel(p.ID)
-	}
-	q.requireState(state, p.ID)
-	return m
-}
-
-// snapshot is what inspection shows of a queue, less what a refusal or the clock changes.
-type snapshot struct {
-	Stats      payq.Stats
-	Unfinished []payq.Status
-}
-
-func (q *driver) snapshot() (s snapshot) {
-	q.e.Helper()
-	if q.e.basicOnly {
-		return s
-	}
-	s.Stats = q.stats()
-	s.Stats.OldestReady, s.Stats.Duplicates, s.Stats.Conflicts, s.Stats.StaleReceipts = 0, 0, 0, 0
-	for _, state := range unfinishedStates {
-		for _, status := range q.list(state) {
-			s.Unfinished = append(s.Unfinished, q.e.comparable(status))
-		}
-	}
-	return s
-}
-
-// comparable strips a status's times of their zones and monotonic readings. In
-// real time it keeps only whether each is set.
-func (e *env) comparable(s payq.Status) payq.Status {
-	for _, t := range []*time.Time{&s.SubmittedAt, &s.VisibleAt, &s.DiedAt} {
-		*t = e.comparableTime(*t)
-	}
-	return s
-}
-
-func (e *env) comparableTime(t time.Time) time.Time {
-	if e.RealTime && !t.IsZero() {
-		return time.Unix(0, 0).UTC()
-	}
-	return t.Round(0).UTC()
-}
-
-// requireUnchangedBy checks that the calls leave no trace, as far as the backend can show one.
-func (q *driver) requireUnchangedBy(calls func()) {
-	q.e.Helper()
-	before := q.snapshot()
-	calls()
-	require.Equal(q.e, before, q.snapshot(), "a refused call changed the queue")
 }

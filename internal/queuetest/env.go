@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
 )
 
 const (
@@ -27,14 +28,14 @@ const (
 type env struct {
 	*testing.T
 	suite
-	tick    time.Duration // the unit of every duration that a test sits out
-	horizon time.Time     // set while before runs
-	tooSlow bool
+	tick    time.Duration // the unit of every duration that a test waits for
+	horizon time.Time     // while before runs, the time until which its checks hold
+	tooSlow bool          // a check failed after its horizon, so the test must run again
 }
 
 // open makes a queue that is audited and closed when the test ends. Its leases
 // are long unless cfg says otherwise.
-func (e *env) open(cfg payq.Config) *driver {
+func (e *env) open(cfg payq.Config) *testQueue {
 	e.Helper()
 	if cfg.VisibilityTimeout == 0 {
 		cfg.VisibilityTimeout = long
@@ -42,15 +43,15 @@ func (e *env) open(cfg payq.Config) *driver {
 	return e.openExactly(cfg)
 }
 
-func (e *env) openExactly(cfg payq.Config) *driver {
+func (e *env) openExactly(cfg payq.Config) *testQueue {
 	e.Helper()
 	cfg.Shards = e.Shards
 	q, err := e.New(e.T, cfg)
 	require.NoError(e, err)
-	d := &driver{Queue: q, e: e}
 	if e.ReopenBetweenSteps {
-		d.Queue = newRestarting(e, q, cfg)
+		q = newRestarting(e, q, cfg)
 	}
+	d := &testQueue{Driver: Drive(e, q), e: e}
 	e.Cleanup(func() {
 		d.callers.Wait()
 		last := d.Queue
@@ -63,7 +64,7 @@ func (e *env) openExactly(cfg payq.Config) *driver {
 	return d
 }
 
-func (e *env) audit(q Queue) {
+func (e *env) audit(q backend.Queue) {
 	if e.Audit == nil {
 		return
 	}
@@ -83,8 +84,8 @@ func (e *env) scaled(inBubble, inRealTime int) int {
 	return inBubble
 }
 
-// settle lets other goroutines get as far as they can.
-func (e *env) settle() {
+// letOthersRun lets the other goroutines run until they block or end.
+func (e *env) letOthersRun() {
 	if e.RealTime {
 		time.Sleep(e.ticks(2))
 		return
@@ -92,7 +93,8 @@ func (e *env) settle() {
 	synctest.Wait()
 }
 
-// instant bounds a moment inside a call. In a bubble its two ends are equal.
+// instant is a moment that is only known to lie between two readings of the clock,
+// such as the moment when a call took effect. In a bubble the two are equal.
 type instant struct{ earliest, latest time.Time }
 
 // during returns the instant at which f took effect.
@@ -107,14 +109,14 @@ func after(d time.Duration) instant { return during(func() {}).add(d) }
 
 func (i instant) add(d time.Duration) instant { return instant{i.earliest.Add(d), i.latest.Add(d)} }
 
-// clockGrain covers a database's rounding, and the slewing of the wall clock.
-const clockGrain = 2 * time.Millisecond
+// clockTolerance covers a database's rounding, and the slewing of the wall clock.
+const clockTolerance = 2 * time.Millisecond
 
 // sleepUntil returns at i. It doesn't let the queue's timers run first, since no
 // answer may depend on that.
 func (e *env) sleepUntil(i instant) {
 	if e.RealTime {
-		i = i.add(clockGrain)
+		i = i.add(clockTolerance)
 	}
 	time.Sleep(time.Until(i.latest))
 }
@@ -148,7 +150,7 @@ func (e *env) justBefore(i instant, checks func()) {
 // Errorf is where testify reports a failed check.
 func (e *env) Errorf(format string, args ...any) {
 	e.Helper()
-	if e.RealTime && !e.horizon.IsZero() && time.Until(e.horizon) < clockGrain {
+	if e.RealTime && !e.horizon.IsZero() && time.Until(e.horizon) < clockTolerance {
 		e.tooSlow = true
 		e.Skipf("too slow for a tick of %v", e.tick)
 	}

@@ -2,20 +2,12 @@ package queuetest
 
 import (
 	"math"
-	"slices"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
 )
-
-func generationTests() []test {
-	return slices.Concat(
-		needing(allVerbs, generationRisesOverAPaymentsDeliveries, generationRisesOverAGroupsDeliveries),
-		needing(allVerbs|bubble|noJournal, generationRisesFromOneQueueToTheNext),
-	)
-}
 
 // fence is a store that takes only rising tokens.
 type fence struct {
@@ -31,53 +23,52 @@ func (f *fence) admit(m payq.Message) payq.Message {
 	return m
 }
 
-func generationRisesOverAPaymentsDeliveries(e *env) {
+var _ = define(allVerbs, "generationRisesOverAPaymentsDeliveries", func(e *env) {
 	q, f := e.open(payq.Config{}), fence{e: e}
-	q.submit(pay("a"))
-	q.expire(f.admit(q.take("a")))
-	q.nack(f.admit(q.take("a")), 0, "")
-	q.postpone(f.admit(q.take("a")), 0)
-	q.reject(f.admit(q.take("a")), "")
-	q.redrive("a")
+	q.expire(f.admit(q.SubmitAndTake(Pay("a"))))
+	q.MustNack(f.admit(q.Take("a")), 0, "")
+	q.MustPostpone(f.admit(q.Take("a")), 0)
+	q.MustReject(f.admit(q.Take("a")), "")
+	q.MustRedrive("a")
 	f.admit(q.takeBatch(2)[0])
-}
+})
 
-func generationRisesOverAGroupsDeliveries(e *env) {
+var _ = define(allVerbs, "generationRisesOverAGroupsDeliveries", func(e *env) {
 	q, f := e.open(payq.Config{}), fence{e: e}
-	for i, p := range series("alone", "g", 12) {
+	for i, p := range Series("alone", "g", 12) {
 		// Other traffic moves some shards' generations far ahead of the rest.
-		q.submit(pay("busy " + p.ID))
+		q.MustSubmit(Pay("busy " + p.ID))
 		for range i % 4 * 3 {
-			q.expire(q.next())
+			q.expire(q.TakeNext())
 		}
-		q.ack(q.next())
+		q.MustAck(q.TakeNext())
 
-		q.submit(p)
+		q.MustSubmit(p)
 		if i%3 == 0 {
-			q.reject(f.admit(q.take(p.ID)), "")
-			q.cancelGroup("g")
+			q.MustReject(f.admit(q.Take(p.ID)), "")
+			q.MustCancelGroup("g")
 		} else {
-			q.ack(f.admit(q.take(p.ID)))
+			q.MustAck(f.admit(q.Take(p.ID)))
 		}
 	}
-	queued := series("queued", "g", 12)
-	q.submitBatch(queued)
+	queued := Series("queued", "g", 12)
+	q.MustSubmitBatch(queued...)
 	for _, p := range queued {
-		q.expire(f.admit(q.take(p.ID, payq.FromGroup("g"))))
-		q.ack(f.admit(q.takeBatch(2)[0]))
+		q.expire(f.admit(q.Take(p.ID, payq.FromGroup("g"))))
+		q.MustAck(f.admit(q.takeBatch(2)[0]))
 	}
-}
+})
 
-func generationRisesFromOneQueueToTheNext(e *env) {
+var _ = define(allVerbs|bubble|noJournal, "generationRisesFromOneQueueToTheNext", func(e *env) {
 	const deliveries = 10
 	f := fence{e: e}
 	for range 3 {
 		q := e.open(payq.Config{})
-		for _, p := range series("p", "g", deliveries) {
-			q.submit(p)
-			q.ack(f.admit(q.next()))
+		for _, p := range Series("p", "g", deliveries) {
+			q.MustSubmit(p)
+			q.MustAck(f.admit(q.TakeNext()))
 		}
 		require.NoError(e, q.Close())
 		time.Sleep(deliveries * time.Nanosecond)
 	}
-}
+})

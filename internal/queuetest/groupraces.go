@@ -14,92 +14,79 @@ import (
 	"github.com/payq/payq"
 )
 
-func groupRaceTests() []test {
-	return needing(allVerbs,
-		idRacedUnderManyGroupsJoinsOnlyOne,
-		submitRacingTheHeadsAckIsNotStranded,
-		cancelsRacingTheHeadsAckLeaveOneHead,
-		settlementsRacingInABusyGroupHaveOneWinner,
-		cancelGroupLetsNothingOutToARacingReceive,
-		cancelGroupRacingAConsumerCancelsAllThatIsLeft,
-		cancelGroupRacingSubmitsCancelsAPrefix,
-		busyGroupsNeverOverlapOrOvertake,
-		waitIdleSeesNoGapBetweenAHeadAndItsSuccessor)
-}
-
-func idRacedUnderManyGroupsJoinsOnlyOne(e *env) {
+var _ = define(allVerbs, "idRacedUnderManyGroupsJoinsOnlyOne", func(e *env) {
 	q, n := e.open(payq.Config{}), e.scaled(400, 40)
 	answers := make([][]error, racers)
 	together(racers, func(racer int) {
-		for _, p := range series("p", fmt.Sprint(racer), n) {
-			answers[racer] = append(answers[racer], submitVerbs[racer%2].call(e.Context(), q, payq.Message{Payment: p}))
+		for _, p := range Series("p", fmt.Sprint(racer), n) {
+			answers[racer] = append(answers[racer], submitVerbs[racer%2].Call(e.Context(), q, payq.Message{Payment: p}))
 		}
 	})
-	for i, p := range series("p", "", n) {
-		q.ack(q.take(p.ID, payq.FromGroup(fmt.Sprint(e.winnerOf(answers, i, payq.ErrConflict)))))
+	for i, p := range Series("p", "", n) {
+		q.MustAck(q.Take(p.ID, payq.FromGroup(fmt.Sprint(e.winnerOf(answers, i, payq.ErrConflict)))))
 	}
-	q.requireEmpty()
-}
+	q.RequireEmpty()
+})
 
 // raceVerbs makes each call on its message at once. All must succeed.
-func (q *driver) raceVerbs(round int, verbs []verb, ms ...payq.Message) {
+func (q *testQueue) raceVerbs(round int, verbs []Verb, ms ...payq.Message) {
 	q.e.Helper()
 	errs := make([]error, len(verbs))
 	together(len(verbs), func(i int) {
 		i = (i + round) % len(verbs)
-		errs[i] = verbs[i].call(q.e.Context(), q, ms[i])
+		errs[i] = verbs[i].Call(q.e.Context(), q, ms[i])
 	})
 	require.NoError(q.e, errors.Join(errs...))
 }
 
-func submitRacingTheHeadsAckIsNotStranded(e *env) {
+var _ = define(allVerbs, "submitRacingTheHeadsAckIsNotStranded", func(e *env) {
 	q := e.open(payq.Config{})
-	head := q.put(inGroup("g", "first"), payq.StateInFlight)
-	for round, p := range series("p", "g", e.scaled(1000, 40)) {
-		q.raceVerbs(round, []verb{endingVerbs[round/2%2], submitVerbs[round/4%2]}, head, payq.Message{Payment: p})
-		head = q.take(p.ID)
+	head := q.putInState(InGroup("g", "first"), payq.StateInFlight)
+	for round, p := range Series("p", "g", e.scaled(1000, 40)) {
+		q.raceVerbs(round, []Verb{endingVerbs[round/2%2], submitVerbs[round/4%2]}, head, payq.Message{Payment: p})
+		head = q.Take(p.ID)
 	}
-}
+})
 
-func cancelsRacingTheHeadsAckLeaveOneHead(e *env) {
+var _ = define(allVerbs, "cancelsRacingTheHeadsAckLeaveOneHead", func(e *env) {
 	q := e.open(payq.Config{})
-	ps := series("p", "g", 1+3*e.scaled(600, 30))
-	q.submitBatch(ps)
-	head := q.take(ps[0].ID)
+	ps := Series("p", "g", 1+3*e.scaled(600, 30))
+	q.MustSubmitBatch(ps...)
+	head := q.Take(ps[0].ID)
 	for round, next := range slices.Collect(slices.Chunk(ps[1:], 3)) {
-		q.raceVerbs(round, []verb{ackVerb, cancelVerb, cancelVerb}, head, payq.Message{Payment: next[0]}, payq.Message{Payment: next[1]})
-		head = q.take(next[2].ID)
-		q.requireEmpty()
+		q.raceVerbs(round, []Verb{ackVerb, cancelVerb, cancelVerb}, head, payq.Message{Payment: next[0]}, payq.Message{Payment: next[1]})
+		head = q.Take(next[2].ID)
+		q.RequireEmpty()
 	}
-}
+})
 
 // Repeated submits keep the group's lock, if it has one, in demand.
-func settlementsRacingInABusyGroupHaveOneWinner(e *env) {
-	q, ps := e.open(payq.Config{}), series("p", "g", e.scaled(600, 30))
-	q.submitBatch(ps)
+var _ = define(allVerbs, "settlementsRacingInABusyGroupHaveOneWinner", func(e *env) {
+	q, ps := e.open(payq.Config{}), Series("p", "g", e.scaled(600, 30))
+	q.MustSubmitBatch(ps...)
 	for round, p := range ps {
-		m, answers := q.take(p.ID), make([][]error, 2)
+		m, answers := q.Take(p.ID), make([][]error, 2)
 		var repeated []error
 		race(round, func() {
 			repeated = q.submitAs(0, slices.Repeat([]payq.Payment{p}, e.scaled(8, 1)))
 		}, func() {
-			answers[0] = []error{ackVerb.call(e.Context(), q, m)}
+			answers[0] = []error{ackVerb.Call(e.Context(), q, m)}
 		}, func() {
-			answers[1] = []error{ackBatchVerb.call(e.Context(), q, m)}
+			answers[1] = []error{ackBatchVerb.Call(e.Context(), q, m)}
 		})
 		e.winnerOf(answers, 0, payq.ErrStaleReceipt)
 		for _, err := range repeated {
 			require.ErrorIs(e, err, payq.ErrDuplicate)
 		}
 	}
-	q.requireEmpty()
-}
+	q.RequireEmpty()
+})
 
-func cancelGroupLetsNothingOutToARacingReceive(e *env) {
+var _ = define(allVerbs, "cancelGroupLetsNothingOutToARacingReceive", func(e *env) {
 	q := e.open(payq.Config{})
 	for round, head := range eachInItsOwnGroup("authorise", e.scaled(100, 15)) {
-		q.put(head, payq.StateDead)
-		q.submitBatch(series("after "+head.ID, head.Group, 20))
+		q.putInState(head, payq.StateDead)
+		q.MustSubmitBatch(Series("after "+head.ID, head.Group, 20)...)
 		waiter := q.receiving(payq.FromGroup(head.Group))
 		var over atomic.Bool
 		var m payq.Message
@@ -117,16 +104,15 @@ func cancelGroupLetsNothingOutToARacingReceive(e *env) {
 		e.requireAnswer(payq.ErrEmpty, receiveErr, "a receive got %q", m.ID)
 		require.NoError(e, cancelErr)
 		require.Equal(e, 21, canceled)
-		waiter.cancel()
-		require.ErrorIs(e, waiter.returns(), context.Canceled, "a waiter got %q", ids(waiter.messages))
+		waiter.givesUp()
 	}
-}
+})
 
-func cancelGroupRacingAConsumerCancelsAllThatIsLeft(e *env) {
+var _ = define(allVerbs, "cancelGroupRacingAConsumerCancelsAllThatIsLeft", func(e *env) {
 	q := e.open(payq.Config{})
 	for round := range e.scaled(300, 15) {
-		ps := series(fmt.Sprint(round), "g", 6)
-		q.submitBatch(ps)
+		ps := Series(fmt.Sprint(round), "g", 6)
+		q.MustSubmitBatch(ps...)
 		acked, canceled := 0, 0
 		var consumerErr error
 		cancelErr := payq.ErrWrongState
@@ -148,16 +134,16 @@ func cancelGroupRacingAConsumerCancelsAllThatIsLeft(e *env) {
 			e.requireAnswer(payq.ErrWrongState, cancelErr)
 		}
 		require.Equal(e, len(ps), acked+canceled)
-		q.requireState(payq.StateCompleted, ids(ps[:acked])...)
-		q.requireState(payq.StateCanceled, ids(ps[acked:])...)
+		q.RequireState(payq.StateCompleted, ids(ps[:acked])...)
+		q.RequireState(payq.StateCanceled, ids(ps[acked:])...)
 	}
-}
+})
 
-func cancelGroupRacingSubmitsCancelsAPrefix(e *env) {
+var _ = define(allVerbs, "cancelGroupRacingSubmitsCancelsAPrefix", func(e *env) {
 	q := e.open(payq.Config{})
 	for round := range e.scaled(200, 10) {
-		ps := series(fmt.Sprint(round), "g", 10)
-		q.submit(ps[0])
+		ps := Series(fmt.Sprint(round), "g", 10)
+		q.MustSubmit(ps[0])
 		var canceled int
 		var submitErr, cancelErr error
 		race(round,
@@ -165,13 +151,13 @@ func cancelGroupRacingSubmitsCancelsAPrefix(e *env) {
 			func() { canceled, cancelErr = q.CancelGroup(e.Context(), "g") })
 		require.NoError(e, errors.Join(submitErr, cancelErr))
 		require.Positive(e, canceled)
-		q.requireState(payq.StateCanceled, ids(ps[:canceled])...)
-		require.Equal(e, ids(ps[canceled:]), append([]string{}, q.drain()...))
+		q.RequireState(payq.StateCanceled, ids(ps[:canceled])...)
+		require.Equal(e, ids(ps[canceled:]), append([]string{}, q.Drain()...))
 	}
-}
+})
 
 // Producers keep few groups nearly empty, while consumers ack, or fail in every way that returns a payment.
-func busyGroupsNeverOverlapOrOvertake(e *env) {
+var _ = define(allVerbs, "busyGroupsNeverOverlapOrOvertake", func(e *env) {
 	const groups = 3
 	q, each := e.open(payq.Config{}), e.scaled(400, 30)
 	type progress struct {
@@ -181,11 +167,11 @@ func busyGroupsNeverOverlapOrOvertake(e *env) {
 	var mu sync.Mutex
 	byGroup, left := map[string]*progress{}, groups*each
 	for i := range groups {
-		ps := series(fmt.Sprint(i), fmt.Sprint(i), each)
+		ps := Series(fmt.Sprint(i), fmt.Sprint(i), each)
 		byGroup[fmt.Sprint(i)] = &progress{waiting: ids(ps)}
 		q.callers.Go(func() { assert.NoError(e.T, errors.Join(q.submitAs(i, ps)...)) })
 	}
-	outcomes := []verb{ackVerb, ackBatchVerb, nackVerb, ackVerb, expireVerb, ackBatchVerb, postponeVerb}
+	outcomes := []Verb{ackVerb, ackBatchVerb, nackVerb, ackVerb, expireVerb, ackBatchVerb, postponeVerb}
 	deliveries := 0
 
 	e.consume(func(ctx context.Context, racer int) (bool, error) {
@@ -204,7 +190,7 @@ func busyGroupsNeverOverlapOrOvertake(e *env) {
 			return false, fmt.Errorf("%q came out of turn, with generation %d", m.ID, m.Receipt.Generation())
 		}
 		deliveries, g.generation = deliveries+1, m.Receipt.Generation()
-		if outcome.name == ackVerb.name || outcome.name == ackBatchVerb.name {
+		if outcome.Name == ackVerb.Name || outcome.Name == ackBatchVerb.Name {
 			g.waiting, left = g.waiting[1:], left-1
 		}
 		done := left == 0
@@ -212,25 +198,25 @@ func busyGroupsNeverOverlapOrOvertake(e *env) {
 		if other, err := q.TryReceive(e.Context(), payq.FromGroup(m.Group)); !errors.Is(err, payq.ErrEmpty) {
 			return false, errors.Join(err, fmt.Errorf("%q came out beside %q", other.ID, m.ID))
 		}
-		assert.NoError(e.T, outcome.call(e.Context(), q, m))
+		assert.NoError(e.T, outcome.Call(e.Context(), q, m))
 		return done, nil
 	})
-	require.Equal(e, groups*each, q.stats().Remembered)
-}
+	require.Equal(e, groups*each, q.MustStats().Remembered)
+})
 
-func waitIdleSeesNoGapBetweenAHeadAndItsSuccessor(e *env) {
-	q, ps := e.open(payq.Config{}), series("p", "g", e.scaled(2000, 50))
-	q.submitBatch(ps)
+var _ = define(allVerbs, "waitIdleSeesNoGapBetweenAHeadAndItsSuccessor", func(e *env) {
+	q, ps := e.open(payq.Config{}), Series("p", "g", e.scaled(2000, 50))
+	q.MustSubmitBatch(ps...)
 	q.requireBusyUntilDone(func(lastCall func()) {
 		for i, p := range ps {
 			if i == len(ps)-1 {
 				lastCall()
 			}
 			if i%3 == 0 {
-				q.cancel(p.ID)
+				q.MustCancel(p.ID)
 			} else {
-				require.NoError(e, endingVerbs[i%3-1].call(e.Context(), q, q.take(p.ID)))
+				require.NoError(e, endingVerbs[i%3-1].Call(e.Context(), q, q.Take(p.ID)))
 			}
 		}
 	})
-}
+})

@@ -11,57 +11,36 @@ import (
 // headStates are those that the head of a group can be in.
 var headStates = []payq.State{payq.StateReady, payq.StateDelayed, payq.StateInFlight, payq.StateDead}
 
-func groupTests() []test {
-	return slices.Concat(
-		needing(allVerbs,
-			successorIsBlockedUntilTheHeadIsAcked,
-			groupIsDeliveredInOrderWhateverItsPriorities,
-			groupsRunSideBySide,
-			groupNamesAreComparedByteForByte,
-			retryingHeadKeepsItsPlace,
-			longBacklogHoldsOnlyItsOwnGroup,
-			delayCountsFromTheSubmitWhileBlocked,
-			blockedPaymentStaysBlockedWhenItsDelayEnds,
-			cancelInsideAGroupKeepsTheRestInOrder,
-			emptiedGroupStartsAfresh,
-			fromGroupTakesNothingButThatGroupsHead,
-			deadHeadRunsBeforeItsSuccessorWhenRedriven),
-		forEach(allVerbs, headHoldsItsGroupAndNoOther, headStates...),
-	)
-}
-
-func successorIsBlockedUntilTheHeadIsAcked(e *env) {
+var _ = define(allVerbs, "successorIsBlockedUntilTheHeadIsAcked", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(inGroup("g", "g1"))
-	head := q.take("g1")
-	q.submit(inGroup("g", "g2"), inGroup("g", "g3"))
-	q.requireEmpty()
-	q.requireState(payq.StateBlocked, "g2", "g3")
+	head := q.SubmitAndTake(InGroup("g", "g1"))
+	q.MustSubmit(InGroup("g", "g2"), InGroup("g", "g3"))
+	q.RequireEmpty()
+	q.RequireState(payq.StateBlocked, "g2", "g3")
 
-	q.ack(head)
-	q.requireState(payq.StateReady, "g2")
-	q.requireState(payq.StateBlocked, "g3")
-	second := q.take("g2")
-	require.Equal(e, 1, second.Deliveries)
-	require.False(e, second.Redelivered)
-	q.requireEmpty()
-}
+	q.MustAck(head)
+	q.RequireState(payq.StateReady, "g2")
+	q.RequireState(payq.StateBlocked, "g3")
+	second := q.Take("g2")
+	e.requireDeliveryNumber(second, 1, false)
+	q.RequireEmpty()
+})
 
-func groupIsDeliveredInOrderWhateverItsPriorities(e *env) {
+var _ = define(allVerbs, "groupIsDeliveredInOrderWhateverItsPriorities", func(e *env) {
 	q := e.open(payq.Config{})
 	ps := mixedPriorities(30)
 	for i := range ps {
 		ps[i].Group = "g"
 	}
-	q.submit(ps[:10]...)
-	q.submitBatch(ps[10:])
+	q.MustSubmit(ps[:10]...)
+	q.MustSubmitBatch(ps[10:]...)
 	for _, p := range ps {
 		ms := q.takeBatch(len(ps))
 		require.Equal(e, []string{p.ID}, ids(ms))
-		q.ackBatch(ms)
+		q.MustAckBatch(ms)
 	}
-	q.requireEmpty()
-}
+	q.RequireEmpty()
+})
 
 // requireSideBySide checks that each group has a head of its own, and a successor.
 func (e *env) requireSideBySide(groups ...string) {
@@ -70,145 +49,145 @@ func (e *env) requireSideBySide(groups ...string) {
 	var firsts, seconds []payq.Payment
 	for _, group := range groups {
 		// A group may have the name of a payment.
-		firsts, seconds = append(firsts, inGroup(group, group)), append(seconds, inGroup(group, group+" second"))
+		firsts, seconds = append(firsts, InGroup(group, group)), append(seconds, InGroup(group, group+" second"))
 	}
-	q.submitBatch(slices.Concat(firsts, seconds))
-	heads := q.takeAll()
+	q.MustSubmitBatch(slices.Concat(firsts, seconds)...)
+	heads := q.TakeAll()
 	require.ElementsMatch(e, ids(firsts), ids(heads))
 	for _, m := range heads {
-		q.ack(m)
-		require.Equal(e, []string{m.Group + " second"}, ids(q.takeAll()))
+		q.MustAck(m)
+		require.Equal(e, []string{m.Group + " second"}, ids(q.TakeAll()))
 	}
 }
 
-func groupsRunSideBySide(e *env) {
-	e.requireSideBySide(ids(series("group", "", e.scaled(200, 10)))...)
-}
+var _ = define(allVerbs, "groupsRunSideBySide", func(e *env) {
+	e.requireSideBySide(ids(Series("group", "", e.scaled(200, 10)))...)
+})
 
-func groupNamesAreComparedByteForByte(e *env) {
+var _ = define(allVerbs, "groupNamesAreComparedByteForByte", func(e *env) {
 	e.requireSideBySide(slices.Concat(colliding, []string{"g", "G", "g%", "g_", "g'", "caf\u00e9", "cafe\u0301"})...)
-}
+})
 
-func headHoldsItsGroupAndNoOther(e *env, state payq.State) {
+var _ = defineEach(allVerbs, "headHoldsItsGroupAndNoOther", headStates, func(e *env, state payq.State) {
 	q := e.open(payq.Config{})
-	q.put(inGroup("g", "g1"), state)
-	q.submit(withPriority(inGroup("g", "g2"), payq.PriorityHigh), inGroup("h", "h1"), pay("alone"))
+	q.putInState(InGroup("g", "g1"), state)
+	q.MustSubmit(withPriority(InGroup("g", "g2"), payq.PriorityHigh), InGroup("h", "h1"), Pay("alone"))
 
 	want := []string{"h1", "alone"}
 	if state == payq.StateReady {
 		want = append(want, "g1")
 	}
-	require.ElementsMatch(e, want, ids(q.takeAll()))
-	q.requireEmpty(payq.FromGroup("g"))
-	q.requireState(payq.StateBlocked, "g2")
-}
+	require.ElementsMatch(e, want, ids(q.TakeAll()))
+	q.RequireEmpty(payq.FromGroup("g"))
+	q.RequireState(payq.StateBlocked, "g2")
+})
 
-func retryingHeadKeepsItsPlace(e *env) {
+var _ = define(allVerbs, "retryingHeadKeepsItsPlace", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(inGroup("g", "g1"), inGroup("g", "g2"))
-	q.expire(q.take("g1"))
-	q.nack(q.take("g1"), 0, "timeout")
-	q.postpone(q.take("g1"), 0)
-	m := q.take("g1")
-	due := during(func() { q.nack(m, e.ticks(8), "timeout") }).add(e.ticks(8))
+	q.MustSubmit(InGroup("g", "g1"), InGroup("g", "g2"))
+	q.expire(q.Take("g1"))
+	q.MustNack(q.Take("g1"), 0, "timeout")
+	q.MustPostpone(q.Take("g1"), 0)
+	m := q.Take("g1")
+	due := during(func() { q.MustNack(m, e.ticks(8), "timeout") }).add(e.ticks(8))
 	m = q.requireDelayedUntil(due, "g1")
-	q.requireEmpty()
-	q.ack(m)
-	q.take("g2")
-}
+	q.RequireEmpty()
+	q.MustAck(m)
+	q.Take("g2")
+})
 
-func longBacklogHoldsOnlyItsOwnGroup(e *env) {
+var _ = define(allVerbs, "longBacklogHoldsOnlyItsOwnGroup", func(e *env) {
 	q := e.open(payq.Config{})
-	head := q.put(inGroup("g", "g1"), payq.StateInFlight)
-	backlog := series("behind", "g", 10_000)
-	q.submitBatch(backlog)
-	q.submit(inGroup("h", "h1"))
-	require.Equal(e, []string{"h1"}, ids(q.takeAll()))
-	require.Equal(e, len(backlog), q.stats().Blocked)
+	head := q.putInState(InGroup("g", "g1"), payq.StateInFlight)
+	backlog := Series("behind", "g", 10_000)
+	q.MustSubmitBatch(backlog...)
+	q.MustSubmit(InGroup("h", "h1"))
+	require.Equal(e, []string{"h1"}, ids(q.TakeAll()))
+	require.Equal(e, len(backlog), q.MustStats().Blocked)
 
-	q.ack(head)
-	require.Equal(e, ids(backlog[:1]), ids(q.takeAll()))
-}
+	q.MustAck(head)
+	require.Equal(e, ids(backlog[:1]), ids(q.TakeAll()))
+})
 
-func delayCountsFromTheSubmitWhileBlocked(e *env) {
+var _ = define(allVerbs, "delayCountsFromTheSubmitWhileBlocked", func(e *env) {
 	q := e.open(payq.Config{})
-	head := q.put(inGroup("g", "g1"), payq.StateInFlight)
-	due := during(func() { q.submit(withDelay(inGroup("g", "g2"), e.ticks(12))) }).add(e.ticks(12))
+	head := q.putInState(InGroup("g", "g1"), payq.StateInFlight)
+	due := during(func() { q.MustSubmit(withDelay(InGroup("g", "g2"), e.ticks(12))) }).add(e.ticks(12))
 	e.before(due, func() {
-		q.requireState(payq.StateBlocked, "g2")
-		e.requireAt(due, q.status("g2").VisibleAt, "VisibleAt")
+		q.RequireState(payq.StateBlocked, "g2")
+		e.requireAt(due, q.MustLookup("g2").VisibleAt, "VisibleAt")
 	})
 	e.sleep(e.ticks(5))
-	q.ack(head)
+	q.MustAck(head)
 	q.requireDelayedUntil(due, "g2")
-}
+})
 
-func blockedPaymentStaysBlockedWhenItsDelayEnds(e *env) {
+var _ = define(allVerbs, "blockedPaymentStaysBlockedWhenItsDelayEnds", func(e *env) {
 	q := e.open(payq.Config{})
-	head := q.put(inGroup("g", "g1"), payq.StateInFlight)
-	q.submit(withDelay(inGroup("g", "g2"), e.tick))
+	head := q.putInState(InGroup("g", "g1"), payq.StateInFlight)
+	q.MustSubmit(withDelay(InGroup("g", "g2"), e.tick))
 	e.sleep(e.tick)
-	q.requireEmpty()
-	q.requireState(payq.StateBlocked, "g2")
-	require.Zero(e, q.status("g2").VisibleAt)
+	q.RequireEmpty()
+	q.RequireState(payq.StateBlocked, "g2")
+	require.Zero(e, q.MustLookup("g2").VisibleAt)
 
-	q.ack(head)
-	q.take("g2")
-}
+	q.MustAck(head)
+	q.Take("g2")
+})
 
-func cancelInsideAGroupKeepsTheRestInOrder(e *env) {
+var _ = define(allVerbs, "cancelInsideAGroupKeepsTheRestInOrder", func(e *env) {
 	q := e.open(payq.Config{})
-	ps := series("p", "g", 7)
-	q.submitBatch(ps)
-	head := q.take(ps[0].ID)
+	ps := Series("p", "g", 7)
+	q.MustSubmitBatch(ps...)
+	head := q.Take(ps[0].ID)
 	for _, i := range []int{3, 1, 6, 4} {
-		require.Equal(e, payq.StateBlocked, q.cancel(ps[i].ID).State)
-		q.requireEmpty()
+		require.Equal(e, payq.StateBlocked, q.MustCancel(ps[i].ID).State)
+		q.RequireEmpty()
 	}
-	q.submit(inGroup("g", "last"))
-	q.ack(head)
-	require.Equal(e, []string{ps[2].ID, ps[5].ID, "last"}, q.drain())
-}
+	q.MustSubmit(InGroup("g", "last"))
+	q.MustAck(head)
+	require.Equal(e, []string{ps[2].ID, ps[5].ID, "last"}, q.Drain())
+})
 
-func emptiedGroupStartsAfresh(e *env) {
+var _ = define(allVerbs, "emptiedGroupStartsAfresh", func(e *env) {
 	q := e.open(payq.Config{})
 	for _, state := range finishedStates {
-		q.put(inGroup("g", state.String()), state)
-		q.submit(inGroup("g", "after "+state.String()))
-		q.ack(q.take("after " + state.String()))
+		q.putInState(InGroup("g", state.String()), state)
+		q.MustSubmit(InGroup("g", "after "+state.String()))
+		q.MustAck(q.Take("after " + state.String()))
 	}
-	q.submitBatch(series("p", "g", 3))
-	q.cancelGroup("g")
-	q.submit(inGroup("g", "g1"), inGroup("g", "g2"))
-	require.Equal(e, []string{"g1"}, ids(q.takeAll()))
-}
+	q.MustSubmitBatch(Series("p", "g", 3)...)
+	q.MustCancelGroup("g")
+	q.MustSubmit(InGroup("g", "g1"), InGroup("g", "g2"))
+	require.Equal(e, []string{"g1"}, ids(q.TakeAll()))
+})
 
-func fromGroupTakesNothingButThatGroupsHead(e *env) {
+var _ = define(allVerbs, "fromGroupTakesNothingButThatGroupsHead", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(withPriority(pay("g"), payq.PriorityHigh), inGroup("h", "h1"),
-		withPriority(inGroup("g", "g1"), payq.PriorityLow), inGroup("g", "g2"))
-	q.requireEmpty(payq.FromGroup("unknown"))
+	q.MustSubmit(withPriority(Pay("g"), payq.PriorityHigh), InGroup("h", "h1"),
+		withPriority(InGroup("g", "g1"), payq.PriorityLow), InGroup("g", "g2"))
+	q.RequireEmpty(payq.FromGroup("unknown"))
 
 	ms := q.takeBatch(4, payq.FromGroup("h"), payq.FromGroup("g"))
 	require.Equal(e, []string{"g1"}, ids(ms))
-	q.requireEmpty(payq.FromGroup("g"))
-	q.ackBatch(ms)
-	q.take("g2", payq.FromGroup("g"))
-	require.Equal(e, []string{"g", "h1"}, ids(q.takeAll()))
-}
+	q.RequireEmpty(payq.FromGroup("g"))
+	q.MustAckBatch(ms)
+	q.Take("g2", payq.FromGroup("g"))
+	require.Equal(e, []string{"g", "h1"}, ids(q.TakeAll()))
+})
 
-func deadHeadRunsBeforeItsSuccessorWhenRedriven(e *env) {
+var _ = define(allVerbs, "deadHeadRunsBeforeItsSuccessorWhenRedriven", func(e *env) {
 	q := e.open(payq.Config{MaxDeliveries: 1})
-	q.submit(inGroup("g", "g1"), inGroup("g", "g2"))
+	q.MustSubmit(InGroup("g", "g1"), InGroup("g", "g2"))
 	_, deadline := q.lease("g1", e.ticks(3))
 	first := q.receiving()
 	e.sleepUntil(deadline)
 	first.waits()
-	q.requireState(payq.StateDead, "g1")
+	q.RequireState(payq.StateDead, "g1")
 
-	q.redrive("g1")
+	q.MustRedrive("g1")
 	m := first.gets("g1")
 	second := q.receiving().waits()
-	q.ack(m)
+	q.MustAck(m)
 	second.gets("g2")
-}
+})

@@ -12,63 +12,43 @@ import (
 	"github.com/payq/payq"
 )
 
-func identityTests() []test {
-	return slices.Concat(
-		needing(basic,
-			paymentComesBackIntact,
-			headersAreCopiedInAndOut,
-			emptyHeadersComeBackNil,
-			idIsAcceptedOnceBeforeDuringAndAfterItsLease,
-			fieldBoundariesTellAConflictFromADuplicate,
-			idsAreComparedByteForByte,
-			idsWithOneHashAreDistinct,
-			everyFinishedIDIsRemembered,
-			refusedSubmitLeavesItsIDUnused,
-			closedOutranksContextOutranksInvalidOutranksDuplicate),
-		needing(allVerbs, idSentUnderTwoGroupsConflicts),
-		forEach(allVerbs, repeatIsRefusedInEveryState, allStates...),
-	)
-}
-
 // awkwardText is what breaks a backend that treats bytes as text, or text as SQL.
 const awkwardText = "\x00\xff\xfe'); DROP TABLE payments; --\\ \" %s $1 \r\n\u2028 €"
 
-func paymentComesBackIntact(e *env) {
+var _ = define(basic, "paymentComesBackIntact", func(e *env) {
 	q := e.open(payq.Config{})
 	p := payq.Payment{
 		ID: `zahlung '€' "1" \ %_ $1`, Amount: math.MaxInt64, Currency: "€ cent", Body: awkwardText,
 		Headers: map[string]string{"traceparent": "00-abc", awkwardText: awkwardText, "": "no key", "no value": ""},
 	}
-	submitted := during(func() { q.submit(p) })
+	submitted := during(func() { q.MustSubmit(p) })
 	e.sleep(e.tick)
 
-	first := q.next()
+	first := q.TakeNext()
 	require.Equal(e, p, first.Payment)
-	require.Equal(e, 1, first.Deliveries)
-	require.False(e, first.Redelivered)
+	e.requireDeliveryNumber(first, 1, false)
 	e.requireAt(submitted, first.SubmittedAt, "SubmittedAt")
 
 	q.expire(first)
-	second := q.next()
+	second := q.TakeNext()
 	require.Equal(e, p, second.Payment)
-	require.Equal(e, 2, second.Deliveries)
-	require.True(e, second.Redelivered)
+	e.requireDeliveryNumber(second, 2, true)
 	e.requireAt(submitted, second.SubmittedAt, "SubmittedAt")
-}
+})
 
-func headersAreCopiedInAndOut(e *env) {
+var _ = define(basic, "headersAreCopiedInAndOut", func(e *env) {
 	q := e.open(payq.Config{})
 	original := func() map[string]string { return map[string]string{"trace": "original"} }
 	for _, v := range submitVerbs {
-		p := payq.Payment{ID: v.name, Amount: 1, Headers: original()}
-		require.NoError(e, v.call(e.Context(), q, payq.Message{Payment: p}))
+		p := payq.Payment{ID: v.Name, Amount: 1, Headers: original()}
+		require.NoError(e, v.Call(e.Context(), q, payq.Message{Payment: p}))
 		p.Headers["trace"] = "changed by the producer"
 		if !e.basicOnly {
-			q.status(p.ID).Headers["trace"] = "changed after Lookup"
-			q.list(payq.StateReady)[0].Headers["trace"] = "changed after List"
+			q.MustLookup(p.ID).Headers["trace"] = "changed after Lookup"
+			q.MustList(payq.StateReady)[0].Headers["trace"] = "changed after List"
 		}
 		for _, take := range []func() payq.Message{
-			func() payq.Message { return q.next() },
+			func() payq.Message { return q.TakeNext() },
 			func() payq.Message { return q.takeBatch(2)[0] },
 		} {
 			m := take()
@@ -76,19 +56,19 @@ func headersAreCopiedInAndOut(e *env) {
 			m.Headers["trace"] = "changed by a consumer"
 			q.expire(m)
 		}
-		require.Equal(e, original(), q.next().Headers)
+		require.Equal(e, original(), q.TakeNext().Headers)
 	}
-}
+})
 
-func emptyHeadersComeBackNil(e *env) {
+var _ = define(basic, "emptyHeadersComeBackNil", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(payq.Payment{ID: "a", Amount: 1, Headers: map[string]string{}})
-	require.Nil(e, q.next().Headers)
-}
+	q.MustSubmit(payq.Payment{ID: "a", Amount: 1, Headers: map[string]string{}})
+	require.Nil(e, q.TakeNext().Headers)
+})
 
 // requireRepeatsRefused submits p again: unchanged, with a change to each field
 // that is no part of its identity, and with a change to each that is.
-func (q *driver) requireRepeatsRefused(p payq.Payment) {
+func (q *testQueue) requireRepeatsRefused(p payq.Payment) {
 	e := q.e
 	e.Helper()
 	changes := []struct {
@@ -114,40 +94,40 @@ func (q *driver) requireRepeatsRefused(p payq.Payment) {
 			repeat := payq.Message{Payment: p}
 			change.apply(&repeat.Payment)
 			for _, v := range submitVerbs {
-				e.requireAnswer(change.want, v.call(e.Context(), q, repeat), "%v with a change to %s", v, change.field)
+				e.requireAnswer(change.want, v.Call(e.Context(), q, repeat), "%v with a change to %s", v, change.field)
 			}
 		}
 	})
 }
 
-func idIsAcceptedOnceBeforeDuringAndAfterItsLease(e *env) {
+var _ = define(basic, "idIsAcceptedOnceBeforeDuringAndAfterItsLease", func(e *env) {
 	q := e.open(payq.Config{})
 	p := payq.Payment{ID: "a", Amount: 100, Currency: "EUR", Body: strings.Repeat("order ", 100)}
-	q.submit(p)
+	q.MustSubmit(p)
 	q.requireRepeatsRefused(p)
 
-	m := q.next()
+	m := q.TakeNext()
 	require.Equal(e, p, m.Payment)
 	q.requireRepeatsRefused(p)
-	q.requireEmpty()
+	q.RequireEmpty()
 
-	q.ack(m)
+	q.MustAck(m)
 	q.requireRepeatsRefused(p)
-	q.requireEmpty()
-}
+	q.RequireEmpty()
+})
 
-func repeatIsRefusedInEveryState(e *env, state payq.State) {
+var _ = defineEach(allVerbs, "repeatIsRefusedInEveryState", allStates, func(e *env, state payq.State) {
 	q := e.open(payq.Config{})
 	p := payq.Payment{ID: "a", Amount: 100, Currency: "EUR", Group: "g", Body: "order 7"}
-	q.put(p, state)
+	q.putInState(p, state)
 	q.requireRepeatsRefused(p)
-	q.requireState(state, "a")
-}
+	q.RequireState(state, "a")
+})
 
-func fieldBoundariesTellAConflictFromADuplicate(e *env) {
+var _ = define(basic, "fieldBoundariesTellAConflictFromADuplicate", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(payq.Payment{ID: "a", Amount: 1, Currency: "ab", Body: "c"})
-	q.ack(q.next())
+	q.MustSubmit(payq.Payment{ID: "a", Amount: 1, Currency: "ab", Body: "c"})
+	q.MustAck(q.TakeNext())
 	for _, shifted := range []payq.Payment{
 		{Currency: "a", Body: "bc"}, {Currency: "abc"}, {Body: "abc"}, {Currency: "ab", Group: "c"}, {Group: "ab", Body: "c"},
 	} {
@@ -156,86 +136,86 @@ func fieldBoundariesTellAConflictFromADuplicate(e *env) {
 			e.requireAnswer(payq.ErrConflict, q.Submit(e.Context(), shifted), "%+v", shifted)
 		}
 	}
-}
+})
 
 // requireDistinct checks that no id is taken for an earlier one, finished or not.
 func (e *env) requireDistinct(distinct ...string) {
 	e.Helper()
 	finishing, holding := e.open(payq.Config{}), e.open(payq.Config{})
 	for _, id := range distinct {
-		finishing.submit(pay(id))
-		finishing.ack(finishing.take(id))
-		holding.submit(pay(id))
+		finishing.MustSubmit(Pay(id))
+		finishing.MustAck(finishing.Take(id))
+		holding.MustSubmit(Pay(id))
 	}
 	for _, id := range distinct {
-		e.requireAnswer(payq.ErrDuplicate, finishing.Submit(e.Context(), pay(id)), id)
+		e.requireAnswer(payq.ErrDuplicate, finishing.Submit(e.Context(), Pay(id)), id)
 	}
-	require.ElementsMatch(e, distinct, ids(holding.takeAll()))
+	require.ElementsMatch(e, distinct, ids(holding.TakeAll()))
 }
 
-func idsAreComparedByteForByte(e *env) {
+var _ = define(basic, "idsAreComparedByteForByte", func(e *env) {
 	stem := strings.Repeat("x", 254)
 	e.requireDistinct("pay", "Pay", "pay1", "pay01", "pa_", "pa%", "p a", "p  a", "caf\u00e9", "cafe\u0301", "cafe",
 		stem, stem+"a", stem+"b", "a"+stem)
-}
+})
 
 // colliding are two names with one xxhash.
 var colliding = []string{"pay_0000collides", "pay_3wT0DRqe285Y"}
 
-func idsWithOneHashAreDistinct(e *env) {
+var _ = define(basic, "idsWithOneHashAreDistinct", func(e *env) {
 	require.Equal(e, xxhash.Sum64String(colliding[0]), xxhash.Sum64String(colliding[1]))
 	e.requireDistinct(colliding...)
-}
+})
 
-func everyFinishedIDIsRemembered(e *env) {
+var _ = define(basic, "everyFinishedIDIsRemembered", func(e *env) {
 	q := e.open(payq.Config{})
-	ps := series("p", "", e.scaled(5000, 500))
+	ps := Series("p", "", e.scaled(5000, 500))
 	for chunk := range slices.Chunk(ps, len(ps)/5) {
-		q.submitBatch(chunk)
-		q.ackBatch(q.takeBatch(len(chunk)))
+		q.MustSubmitBatch(chunk...)
+		q.MustAckBatch(q.takeBatch(len(chunk)))
 	}
 	for i, err := range itemErrors(q.SubmitBatch(e.Context(), ps), len(ps)) {
 		require.ErrorIs(e, err, payq.ErrDuplicate, ps[i].ID)
 	}
-	q.requireEmpty()
-}
+	q.RequireEmpty()
+})
 
-func refusedSubmitLeavesItsIDUnused(e *env) {
+var _ = define(basic, "refusedSubmitLeavesItsIDUnused", func(e *env) {
 	q := e.open(payq.Config{})
 	for _, v := range submitVerbs {
-		e.requireAnswer(context.Canceled, v.call(endedContext(), q, payq.Message{Payment: pay("a")}), v.name)
-		e.requireAnswer(payq.ErrInvalid, v.call(e.Context(), q, payq.Message{Payment: withAmount(pay("a"), 0)}), v.name)
+		e.requireAnswer(context.Canceled, v.Call(endedContext(), q, payq.Message{Payment: Pay("a")}), v.Name)
+		e.requireAnswer(payq.ErrInvalid, v.Call(e.Context(), q, payq.Message{Payment: withAmount(Pay("a"), 0)}), v.Name)
 	}
-	q.requireEmpty()
+	q.RequireEmpty()
 
-	q.submit(withAmount(pay("a"), 7))
-	require.Equal(e, int64(7), q.take("a").Amount)
-	q.requireEmpty()
-}
+	q.MustSubmit(withAmount(Pay("a"), 7))
+	require.Equal(e, int64(7), q.Take("a").Amount)
+	q.RequireEmpty()
+})
 
-func closedOutranksContextOutranksInvalidOutranksDuplicate(e *env) {
+var _ = define(basic, "closedOutranksContextOutranksInvalidOutranksDuplicate", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	invalidRepeat := payq.Message{Payment: pay("a")}
+	q.MustSubmit(Pay("a"))
+	invalidRepeat := payq.Message{Payment: Pay("a")}
 	invalidRepeat.Headers = map[string]string{"big": strings.Repeat("x", maxHeaderBytes)}
 	for _, v := range submitVerbs {
-		e.requireAnswer(payq.ErrInvalid, v.call(e.Context(), q, invalidRepeat), v.name)
-		e.requireAnswer(context.Canceled, v.call(endedContext(), q, invalidRepeat), v.name)
+		e.requireAnswer(payq.ErrInvalid, v.Call(e.Context(), q, invalidRepeat), v.Name)
+		e.requireAnswer(context.Canceled, v.Call(endedContext(), q, invalidRepeat), v.Name)
 	}
 	require.NoError(e, q.Close())
 	for _, v := range submitVerbs {
-		e.requireAnswer(payq.ErrClosed, v.call(endedContext(), q, invalidRepeat), v.name)
+		e.requireAnswer(payq.ErrClosed, v.Call(endedContext(), q, invalidRepeat), v.Name)
 	}
-}
+})
 
-func idSentUnderTwoGroupsConflicts(e *env) {
+var _ = define(allVerbs, "idSentUnderTwoGroupsConflicts", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(inGroup("g", "a"))
-	e.requireAnswer(payq.ErrConflict, q.Submit(e.Context(), inGroup("h", "a")))
-	e.requireAnswer(payq.ErrConflict, q.Submit(e.Context(), pay("a")))
+	q.MustSubmit(InGroup("g", "a"))
+	e.requireAnswer(payq.ErrConflict, q.Submit(e.Context(), InGroup("h", "a")))
+	e.requireAnswer(payq.ErrConflict, q.Submit(e.Context(), Pay("a")))
 
-	q.submit(inGroup("h", "h1"))
-	q.take("h1", payq.FromGroup("h"))
-	require.Equal(e, "g", q.take("a").Group)
-	q.requireEmpty()
-}
+	q.MustSubmit(InGroup("h", "h1"))
+	q.Take("h1", payq.FromGroup("h"))
+	require.Equal(e, "g", q.Take("a").Group)
+	q.RequireEmpty()
+})

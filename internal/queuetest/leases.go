@@ -9,53 +9,25 @@ import (
 	"github.com/payq/payq"
 )
 
-func leaseTests() []test {
-	return slices.Concat(
-		needing(basic,
-			leaseHidesAPaymentUntilItsDeadline,
-			leaseLengthComesFromTheOptionThenTheConfigThenTheDefault,
-			ackedPaymentNeverReturns,
-			supersededReceiptIsStaleInEveryCall,
-			receiptOfAnythingElseIsStale,
-			receiptWorksAfterATripThroughText,
-			everyDeliveryHasANewReceipt,
-			extendedLeaseOutlivesItsFirstDeadline,
-			extensionsDoNotAddUp,
-			shortenedLeaseEndsEarly,
-			changedVisibilityIsForOneDeliveryOnly,
-			leasesEndInTheOrderOfTheirDeadlines),
-		forEach(basic, receiptWorksUntilTheDeadline, receiptVerbs...),
-		forEach(basic, receiptIsStaleFromTheDeadlineOn, receiptVerbs...),
-		forEach(basic, usedReceiptIsStale, endingVerbs...),
-		needing(allVerbs,
-			expiryLeavesItsReason,
-			nackReturnsAPaymentAfterItsDelay,
-			postponeDoesNotCountTheDelivery),
-		forEach(allVerbs, firstCallAfterTheDeadlineSeesTheLeaseEnded, expiryProbes...),
-	)
-}
-
-func (q *driver) requireStale(m payq.Message) {
+func (q *testQueue) requireStale(m payq.Message) {
 	q.e.Helper()
 	q.requireUnchangedBy(func() {
 		for _, v := range q.e.supported(receiptVerbs) {
-			q.e.requireAnswer(payq.ErrStaleReceipt, v.call(q.e.Context(), q, m), "%v of %q", v, m.ID)
+			q.e.requireAnswer(payq.ErrStaleReceipt, v.Call(q.e.Context(), q, m), "%v of %q", v, m.ID)
 		}
 	})
 }
 
-func leaseHidesAPaymentUntilItsDeadline(e *env) {
+var _ = define(basic, "leaseHidesAPaymentUntilItsDeadline", func(e *env) {
 	q := e.open(payq.Config{VisibilityTimeout: e.ticks(10)})
-	q.submit(pay("a"))
+	q.MustSubmit(Pay("a"))
 	e.sleep(e.ticks(3))
-	deadline := during(func() { q.take("a") }).add(e.ticks(10))
+	deadline := during(func() { q.Take("a") }).add(e.ticks(10))
 
-	e.justBefore(deadline, func() { q.requireEmpty() })
-	e.sleepUntil(deadline)
-	require.Equal(e, 2, q.take("a").Deliveries)
-}
+	require.Equal(e, 2, q.takeAt(deadline, "a").Deliveries)
+})
 
-func leaseLengthComesFromTheOptionThenTheConfigThenTheDefault(e *env) {
+var _ = define(basic, "leaseLengthComesFromTheOptionThenTheConfigThenTheDefault", func(e *env) {
 	for _, c := range []struct {
 		config, want time.Duration
 		opts         []payq.ReceiveOption
@@ -66,113 +38,108 @@ func leaseLengthComesFromTheOptionThenTheConfigThenTheDefault(e *env) {
 		{long, long / 2, []payq.ReceiveOption{payq.WithVisibility(3 * long), payq.WithVisibility(long / 2)}},
 	} {
 		q := e.openExactly(payq.Config{VisibilityTimeout: c.config})
-		q.submitBatch(series("p", "", 4))
+		q.MustSubmitBatch(Series("p", "", 4)...)
 		var ms []payq.Message
 		deadline := during(func() {
-			ms = slices.Concat(q.takeBatch(2, c.opts...), q.receiving(c.opts...).succeeds(), []payq.Message{q.next(c.opts...)})
+			ms = slices.Concat(q.takeBatch(2, c.opts...), q.receiving(c.opts...).succeeds(), []payq.Message{q.TakeNext(c.opts...)})
 		}).add(c.want)
 		for _, m := range ms {
 			e.requireAt(deadline, m.Deadline, "Deadline")
 			require.False(e, m.Deadline.After(deadline.latest), "Deadline is later than the real one")
 		}
 	}
-}
+})
 
-func ackedPaymentNeverReturns(e *env) {
+var _ = define(basic, "ackedPaymentNeverReturns", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m, deadline := q.lease("a", e.ticks(10))
-	e.before(deadline, func() { q.ack(m) })
+	m, deadline := q.submitAndLease(Pay("a"), e.ticks(10))
+	e.before(deadline, func() { q.MustAck(m) })
 	e.sleepUntil(deadline.add(e.tick))
-	q.requireEmpty()
-}
+	q.RequireEmpty()
+})
 
-func receiptWorksUntilTheDeadline(e *env, v verb) {
+var _ = defineEach(basic, "receiptWorksUntilTheDeadline", receiptVerbs, func(e *env, v Verb) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m, deadline := q.lease("a", e.ticks(6))
-	e.justBefore(deadline, func() { require.NoError(e, v.call(e.Context(), q, m)) })
-}
+	m, deadline := q.submitAndLease(Pay("a"), e.ticks(6))
+	e.justBefore(deadline, func() { require.NoError(e, v.Call(e.Context(), q, m)) })
+})
 
-func receiptIsStaleFromTheDeadlineOn(e *env, v verb) {
+var _ = defineEach(basic, "receiptIsStaleFromTheDeadlineOn", receiptVerbs, func(e *env, v Verb) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
+	q.MustSubmit(Pay("a"))
 	// In a bubble the call races the queue's own timer, so give it several chances to be first.
 	for delivery := 1; delivery <= e.scaled(10, 2); delivery++ {
 		m, deadline := q.lease("a", e.tick)
 		require.Equal(e, delivery, m.Deliveries)
 		e.sleepUntil(deadline)
-		e.requireAnswer(payq.ErrStaleReceipt, v.call(e.Context(), q, m))
+		e.requireAnswer(payq.ErrStaleReceipt, v.Call(e.Context(), q, m))
 	}
-	q.ack(q.take("a"))
-}
+	q.MustAck(q.Take("a"))
+})
 
-func usedReceiptIsStale(e *env, v verb) {
+var _ = defineEach(basic, "usedReceiptIsStale", endingVerbs, func(e *env, v Verb) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m := q.take("a")
-	require.NoError(e, v.call(e.Context(), q, m))
+	m := q.SubmitAndTake(Pay("a"))
+	require.NoError(e, v.Call(e.Context(), q, m))
 	q.requireStale(m)
-}
+})
 
-func supersededReceiptIsStaleInEveryCall(e *env) {
+var _ = define(basic, "supersededReceiptIsStaleInEveryCall", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	first, deadline := q.lease("a", e.ticks(10))
+	first, deadline := q.submitAndLease(Pay("a"), e.ticks(10))
 	e.sleepUntil(deadline.add(e.tick))
-	second := q.take("a")
+	second := q.Take("a")
 
 	q.requireStale(first)
-	q.requireEmpty()
-	q.ack(second)
-}
+	q.RequireEmpty()
+	q.MustAck(second)
+})
 
-func receiptOfAnythingElseIsStale(e *env) {
+var _ = define(basic, "receiptOfAnythingElseIsStale", func(e *env) {
 	q, twin := e.open(payq.Config{}), e.open(payq.Config{})
-	held := map[*driver][]payq.Message{}
-	for _, d := range []*driver{q, twin} {
+	held := map[*testQueue][]payq.Message{}
+	for _, d := range []*testQueue{q, twin} {
 		for _, id := range []string{"finished", "a", "b"} {
-			d.submit(pay(id))
-			held[d] = append(held[d], d.take(id))
+			d.MustSubmit(Pay(id))
+			held[d] = append(held[d], d.Take(id))
 			if id == "finished" {
-				d.ack(held[d][0]) // "a" may now take its place in memory
+				d.MustAck(held[d][0]) // "a" may now take its place in memory
 			}
 		}
 	}
-	q.submit(pay("ready"))
+	q.MustSubmit(Pay("ready"))
 	finished, a, b := held[q][0], held[q][1], held[q][2]
 
 	for _, wrong := range []payq.Message{
-		{Payment: pay("a")},
-		{Payment: pay("ready")},
-		{Payment: pay("unknown")},
-		{Payment: pay("a"), Receipt: b.Receipt},
-		{Payment: pay("a"), Receipt: finished.Receipt},
-		{Payment: pay("a"), Receipt: held[twin][1].Receipt},
-		{Payment: pay("finished"), Receipt: a.Receipt},
-		{Payment: pay("ready"), Receipt: a.Receipt},
-		{Payment: pay("unknown"), Receipt: a.Receipt},
+		{Payment: Pay("a")},
+		{Payment: Pay("ready")},
+		{Payment: Pay("unknown")},
+		{Payment: Pay("a"), Receipt: b.Receipt},
+		{Payment: Pay("a"), Receipt: finished.Receipt},
+		{Payment: Pay("a"), Receipt: held[twin][1].Receipt},
+		{Payment: Pay("finished"), Receipt: a.Receipt},
+		{Payment: Pay("ready"), Receipt: a.Receipt},
+		{Payment: Pay("unknown"), Receipt: a.Receipt},
 	} {
 		q.requireStale(wrong)
 	}
-	q.ack(a)
-	q.ack(b)
-	require.Equal(e, []string{"ready"}, ids(q.takeAll()))
-}
+	q.MustAck(a)
+	q.MustAck(b)
+	require.Equal(e, []string{"ready"}, ids(q.TakeAll()))
+})
 
-func receiptWorksAfterATripThroughText(e *env) {
+var _ = define(basic, "receiptWorksAfterATripThroughText", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m := q.take("a")
+	m := q.SubmitAndTake(Pay("a"))
 	parsed, err := payq.ParseReceipt(m.Receipt.String())
 	require.NoError(e, err)
 	require.Equal(e, m.Receipt, parsed)
 	require.NoError(e, q.Ack(e.Context(), "a", parsed))
-}
+})
 
-func everyDeliveryHasANewReceipt(e *env) {
+var _ = define(basic, "everyDeliveryHasANewReceipt", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submitBatch(series("p", "", 10))
+	q.MustSubmitBatch(Series("p", "", 10)...)
 	seen := map[payq.Receipt]bool{{}: true}
 	for range 5 {
 		for _, m := range q.takeBatch(10) {
@@ -182,12 +149,11 @@ func everyDeliveryHasANewReceipt(e *env) {
 		}
 	}
 	require.Len(e, seen, 51)
-}
+})
 
-func extendedLeaseOutlivesItsFirstDeadline(e *env) {
+var _ = define(basic, "extendedLeaseOutlivesItsFirstDeadline", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m, first := q.lease("a", e.ticks(10))
+	m, first := q.submitAndLease(Pay("a"), e.ticks(10))
 	var second instant
 	e.sleepUntil(first.add(-e.ticks(2)))
 	e.before(first, func() { second = q.extend(m, e.ticks(10)) })
@@ -195,49 +161,42 @@ func extendedLeaseOutlivesItsFirstDeadline(e *env) {
 	e.before(second, func() {
 		for _, past := range []int{0, 1, 5} {
 			e.sleepUntil(first.add(e.ticks(past)))
-			q.requireEmpty()
+			q.RequireEmpty()
 		}
-		q.ack(m)
+		q.MustAck(m)
 	})
-}
+})
 
-func extensionsDoNotAddUp(e *env) {
+var _ = define(basic, "extensionsDoNotAddUp", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m, deadline := q.lease("a", e.ticks(10))
+	m, deadline := q.submitAndLease(Pay("a"), e.ticks(10))
 	e.sleep(e.tick)
 	for range 5 {
 		e.before(deadline, func() { deadline = q.extend(m, e.ticks(10)) })
 	}
-	e.justBefore(deadline, func() { q.requireEmpty() })
-	e.sleepUntil(deadline)
-	q.take("a")
-}
+	q.takeAt(deadline, "a")
+})
 
-func shortenedLeaseEndsEarly(e *env) {
+var _ = define(basic, "shortenedLeaseEndsEarly", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	deadline := q.extend(q.take("a"), e.ticks(5))
-	e.justBefore(deadline, func() { q.requireEmpty() })
-	e.sleepUntil(deadline)
-	q.take("a")
-}
+	deadline := q.extend(q.SubmitAndTake(Pay("a")), e.ticks(5))
+	q.takeAt(deadline, "a")
+})
 
-func changedVisibilityIsForOneDeliveryOnly(e *env) {
+var _ = define(basic, "changedVisibilityIsForOneDeliveryOnly", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m, _ := q.lease("a", 5*long)
+	m, _ := q.submitAndLease(Pay("a"), 5*long)
 	e.sleepUntil(q.extend(m, e.tick))
 
-	deadline := during(func() { m = q.take("a") }).add(long)
+	deadline := during(func() { m = q.Take("a") }).add(long)
 	e.requireAt(deadline, m.Deadline, "Deadline")
 	e.sleep(e.ticks(2))
-	q.requireEmpty()
-}
+	q.RequireEmpty()
+})
 
-func leasesEndInTheOrderOfTheirDeadlines(e *env) {
+var _ = define(basic, "leasesEndInTheOrderOfTheirDeadlines", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submitBatch(series("p", "", 5))
+	q.MustSubmitBatch(Series("p", "", 5)...)
 	ms := q.takeBatch(5)
 	turns := []int{3, 0, 4, 1, 2}
 	due, owner := make([]instant, len(ms)), make([]string, len(ms))
@@ -246,37 +205,39 @@ func leasesEndInTheOrderOfTheirDeadlines(e *env) {
 			due[turn], owner[turn] = q.extend(ms[i], e.ticks(5*(turn+1))), ms[i].ID
 		}
 		// The leases that are left must keep their places when one in the middle goes.
-		q.ack(ms[4])
+		q.MustAck(ms[4])
 	})
 	for _, turn := range []int{0, 1, 3} {
 		e.sleepUntil(due[turn])
-		e.before(due[turn+1], func() { require.Equal(e, owner[turn:turn+1], ids(q.takeAll())) })
+		e.before(due[turn+1], func() { require.Equal(e, owner[turn:turn+1], ids(q.TakeAll())) })
 	}
 	e.sleepUntil(due[4])
-	require.Equal(e, owner[4:], ids(q.takeAll()))
-}
+	require.Equal(e, owner[4:], ids(q.TakeAll()))
+})
 
 // expiryProbe checks one call's view of payment "a" of group "g", whose lease has just run out.
 type expiryProbe struct {
 	name  string
-	check func(e *env, q *driver)
+	check func(e *env, q *testQueue)
 }
 
 func (p expiryProbe) String() string { return p.name }
 
 var expiryProbes = []expiryProbe{
-	{"TryReceive", func(_ *env, q *driver) { q.take("a") }},
-	{"FromGroup", func(_ *env, q *driver) { q.take("a", payq.FromGroup("g")) }},
-	{"ReceiveBatch", func(e *env, q *driver) {
-		q.submit(pay("b"))
+	{"TryReceive", func(_ *env, q *testQueue) { q.Take("a") }},
+	{"FromGroup", func(_ *env, q *testQueue) { q.Take("a", payq.FromGroup("g")) }},
+	{"ReceiveBatch", func(e *env, q *testQueue) {
+		q.MustSubmit(Pay("b"))
 		require.ElementsMatch(e, []string{"a", "b"}, ids(q.takeBatch(3)))
 	}},
-	{"Lookup", func(_ *env, q *driver) { q.requireState(payq.StateReady, "a") }},
-	{"ListReady", func(e *env, q *driver) { require.Equal(e, []string{"a"}, ids(q.list(payq.StateReady))) }},
-	{"ListInFlight", func(e *env, q *driver) { require.Empty(e, q.list(payq.StateInFlight)) }},
-	{"Stats", func(_ *env, q *driver) { q.requireCounts(payq.Stats{Ready: 1, Submitted: 1, Delivered: 1, Expired: 1}) }},
-	{"Cancel", func(e *env, q *driver) { require.Equal(e, payq.StateReady, q.cancel("a").State) }},
-	{"CancelGroup", func(e *env, q *driver) { require.Equal(e, 1, q.cancelGroup("g")) }},
+	{"Lookup", func(_ *env, q *testQueue) { q.RequireState(payq.StateReady, "a") }},
+	{"ListReady", func(e *env, q *testQueue) { require.Equal(e, []string{"a"}, ids(q.MustList(payq.StateReady))) }},
+	{"ListInFlight", func(e *env, q *testQueue) { require.Empty(e, q.MustList(payq.StateInFlight)) }},
+	{"Stats", func(_ *env, q *testQueue) {
+		q.requireCounts(payq.Stats{Ready: 1, Submitted: 1, Delivered: 1, Expired: 1})
+	}},
+	{"Cancel", func(e *env, q *testQueue) { require.Equal(e, payq.StateReady, q.MustCancel("a").State) }},
+	{"CancelGroup", func(e *env, q *testQueue) { require.Equal(e, 1, q.MustCancelGroup("g")) }},
 }
 
 // probeExpiry runs a probe as the first call after the deadline. In a bubble it
@@ -284,77 +245,69 @@ var expiryProbes = []expiryProbe{
 func (e *env) probeExpiry(cfg payq.Config, probe expiryProbe) {
 	for range e.scaled(4, 1) {
 		q := e.open(cfg)
-		q.submit(inGroup("g", "a"))
-		_, deadline := q.lease("a", e.tick)
+		_, deadline := q.submitAndLease(InGroup("g", "a"), e.tick)
 		e.sleepUntil(deadline)
 		probe.check(e, q)
 	}
 }
 
-func firstCallAfterTheDeadlineSeesTheLeaseEnded(e *env, probe expiryProbe) {
+var _ = defineEach(allVerbs, "firstCallAfterTheDeadlineSeesTheLeaseEnded", expiryProbes, func(e *env, probe expiryProbe) {
 	e.probeExpiry(payq.Config{}, probe)
-}
+})
 
-func expiryLeavesItsReason(e *env) {
+var _ = define(allVerbs, "expiryLeavesItsReason", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	_, deadline := q.lease("a", e.tick)
+	_, deadline := q.submitAndLease(Pay("a"), e.tick)
 	e.sleepUntil(deadline)
-	require.Equal(e, payq.ReasonExpired, q.status("a").Reason)
+	require.Equal(e, payq.ReasonExpired, q.MustLookup("a").Reason)
 
-	q.nack(q.take("a"), 0, "timeout")
-	q.expire(q.take("a"))
-	require.Equal(e, payq.ReasonExpired, q.status("a").Reason)
+	q.MustNack(q.Take("a"), 0, "timeout")
+	q.expire(q.Take("a"))
+	require.Equal(e, payq.ReasonExpired, q.MustLookup("a").Reason)
 	q.requireCounts(payq.Stats{Ready: 1, Submitted: 1, Delivered: 3, Expired: 2, Nacked: 1})
-}
+})
 
 // requireDelayedUntil checks that id is held back until due, and then takes it.
-func (q *driver) requireDelayedUntil(due instant, id string) payq.Message {
+func (q *testQueue) requireDelayedUntil(due instant, id string) payq.Message {
 	q.e.Helper()
 	q.e.before(due, func() {
-		q.requireState(payq.StateDelayed, id)
-		q.e.requireAt(due, q.status(id).VisibleAt, "VisibleAt")
+		q.RequireState(payq.StateDelayed, id)
+		q.e.requireAt(due, q.MustLookup(id).VisibleAt, "VisibleAt")
 	})
-	q.e.justBefore(due, func() { q.requireEmpty() })
-	q.e.sleepUntil(due)
-	return q.take(id)
+	return q.takeAt(due, id)
 }
 
-func nackReturnsAPaymentAfterItsDelay(e *env) {
+var _ = define(allVerbs, "nackReturnsAPaymentAfterItsDelay", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m := q.take("a")
+	m := q.SubmitAndTake(Pay("a"))
 	e.sleep(e.tick)
-	due := during(func() { q.nack(m, e.ticks(8), "timeout") }).add(e.ticks(8))
+	due := during(func() { q.MustNack(m, e.ticks(8), "timeout") }).add(e.ticks(8))
 
 	m = q.requireDelayedUntil(due, "a")
-	require.Equal(e, 2, m.Deliveries)
-	require.True(e, m.Redelivered)
-	require.Equal(e, "timeout", q.status("a").Reason)
+	e.requireDeliveryNumber(m, 2, true)
+	require.Equal(e, "timeout", q.MustLookup("a").Reason)
 
-	q.nack(m, 0, "")
-	require.Empty(e, q.status("a").Reason)
-	require.Equal(e, 3, q.take("a").Deliveries)
-}
+	q.MustNack(m, 0, "")
+	require.Empty(e, q.MustLookup("a").Reason)
+	require.Equal(e, 3, q.Take("a").Deliveries)
+})
 
-func postponeDoesNotCountTheDelivery(e *env) {
+var _ = define(allVerbs, "postponeDoesNotCountTheDelivery", func(e *env) {
 	q := e.open(payq.Config{MaxDeliveries: 2})
-	q.submit(pay("a"))
-	m := q.take("a")
-	due := during(func() { q.postpone(m, e.ticks(8)) }).add(e.ticks(8))
-	require.Zero(e, q.status("a").Deliveries)
-	require.True(e, q.status("a").Delivered)
+	m := q.SubmitAndTake(Pay("a"))
+	due := during(func() { q.MustPostpone(m, e.ticks(8)) }).add(e.ticks(8))
+	require.Zero(e, q.MustLookup("a").Deliveries)
+	require.True(e, q.MustLookup("a").Delivered)
 
 	m = q.requireDelayedUntil(due, "a")
-	require.Equal(e, 1, m.Deliveries)
-	require.True(e, m.Redelivered)
+	e.requireDeliveryNumber(m, 1, true)
 
-	q.nack(m, 0, "timeout")
+	q.MustNack(m, 0, "timeout")
 	for range 3 {
-		m = q.take("a")
+		m = q.Take("a")
 		require.Equal(e, 2, m.Deliveries)
-		q.postpone(m, 0)
+		q.MustPostpone(m, 0)
 	}
-	require.Equal(e, "timeout", q.status("a").Reason)
+	require.Equal(e, "timeout", q.MustLookup("a").Reason)
 	q.requireCounts(payq.Stats{Ready: 1, Submitted: 1, Delivered: 5, Nacked: 1})
-}
+})

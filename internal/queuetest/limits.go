@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -27,26 +26,6 @@ const (
 	maxBatch         = 100_000
 	maxShards        = 1024
 )
-
-func limitTests() []test {
-	return slices.Concat(
-		needing(basic,
-			paymentPastALimitIsInvalid,
-			paymentAtEveryLimitComesBackIntact,
-			badIDIsInvalidInEveryCall,
-			badOptionIsInvalid,
-			badDurationIsInvalidAndLeavesTheLease,
-			batchPastTheLimitIsRefusedWhole,
-			nilContextIsInvalid,
-			badSettingIsInvalid),
-		needing(allVerbs,
-			longestNamesAndDurationsWork,
-			reasonIsCutAndNeverRefused,
-			listOfAFinishedOrUnknownStateIsInvalid),
-		needing(noReopening, batchAtTheLimitWorks),
-		needing(allVerbs|shards|noJournal, mostShardsWork),
-	)
-}
 
 // secret stands for what an error must never quote.
 const secret = "4111111111111111"
@@ -86,7 +65,7 @@ func headersOf(entries, bytes int) map[string]string {
 	return headers
 }
 
-func paymentPastALimitIsInvalid(e *env) {
+var _ = define(basic, "paymentPastALimitIsInvalid", func(e *env) {
 	q := e.open(payq.Config{})
 	refuse := func(change func(*payq.Payment), words ...string) {
 		e.Helper()
@@ -94,7 +73,7 @@ func paymentPastALimitIsInvalid(e *env) {
 		change(&p)
 		e.requireInvalid(p.Validate(), words...)
 		for _, v := range submitVerbs {
-			e.requireInvalid(v.call(e.Context(), q, payq.Message{Payment: p}), words...)
+			e.requireInvalid(v.Call(e.Context(), q, payq.Message{Payment: p}), words...)
 		}
 	}
 	refuse(func(p *payq.Payment) { p.ID = "" }, "ID is")
@@ -118,74 +97,73 @@ func paymentPastALimitIsInvalid(e *env) {
 	refuse(func(p *payq.Payment) { p.Headers = headersOf(maxHeaders+1, 2000) }, "Headers", fmt.Sprint(maxHeaders))
 	refuse(func(p *payq.Payment) { p.Headers = headersOf(3, maxHeaderBytes+1) }, "Headers", fmt.Sprint(maxHeaderBytes))
 
-	q.requireEmpty()
-	q.submit(pay("a"))
-}
+	q.RequireEmpty()
+	q.MustSubmit(Pay("a"))
+})
 
 // longestName has multi-byte characters, and a space where one is allowed.
 var longestName = "a b" + strings.Repeat("€", (maxNameBytes-3)/3)
 
-func paymentAtEveryLimitComesBackIntact(e *env) {
+var _ = define(basic, "paymentAtEveryLimitComesBackIntact", func(e *env) {
 	q := e.open(payq.Config{})
 	p := payq.Payment{
 		ID: longestName, Amount: 1, Currency: strings.Repeat("é", maxCurrencyBytes/2),
 		Body: strings.Repeat("\x00\xff'\\", maxBodyBytes/4), Headers: headersOf(maxHeaders, maxHeaderBytes),
 	}
-	q.submit(p)
-	m := q.next()
+	q.MustSubmit(p)
+	m := q.TakeNext()
 	require.True(e, p.Body == m.Body, "the body changed") // too long to print
 	m.Body = ""
-	q.ack(m)
+	q.MustAck(m)
 	e.requireAnswer(payq.ErrDuplicate, q.Submit(e.Context(), p))
 	p.Body = p.Body[:maxBodyBytes-1] + "x"
 	e.requireAnswer(payq.ErrConflict, q.Submit(e.Context(), p))
 	p.Body = ""
 	require.Equal(e, p, m.Payment)
-}
+})
 
-func longestNamesAndDurationsWork(e *env) {
+var _ = define(allVerbs, "longestNamesAndDurationsWork", func(e *env) {
 	q := e.open(payq.Config{VisibilityTimeout: maxDuration, Retention: maxDuration, MaxDeliveries: math.MaxInt})
 	requireLasts := func(id string, call func()) {
 		e.Helper()
-		e.requireAt(during(call).add(maxDuration), q.status(id).VisibleAt, "VisibleAt")
-		q.requireEmpty()
+		e.requireAt(during(call).add(maxDuration), q.MustLookup(id).VisibleAt, "VisibleAt")
+		q.RequireEmpty()
 	}
 	var m payq.Message
-	requireLasts("delayed", func() { q.submit(withDelay(pay("delayed"), maxDuration)) })
-	q.submit(inGroup(longestName, "a"))
-	requireLasts("a", func() { m = q.take("a", payq.FromGroup(longestName), payq.WithOwner(longestName)) })
-	require.Equal(e, longestName, q.status("a").Owner)
+	requireLasts("delayed", func() { q.MustSubmit(withDelay(Pay("delayed"), maxDuration)) })
+	q.MustSubmit(InGroup(longestName, "a"))
+	requireLasts("a", func() { m = q.Take("a", payq.FromGroup(longestName), payq.WithOwner(longestName)) })
+	require.Equal(e, longestName, q.MustLookup("a").Owner)
 	requireLasts("a", func() { q.extend(m, maxDuration) })
-	requireLasts("a", func() { q.nack(m, maxDuration, "") })
-	q.submit(pay("b"))
-	requireLasts("b", func() { q.postpone(q.take("b", payq.WithVisibility(maxDuration)), maxDuration) })
-	require.Equal(e, 1, q.cancelGroup(longestName))
-	q.requireState(payq.StateCanceled, "a")
-}
+	requireLasts("a", func() { q.MustNack(m, maxDuration, "") })
+	q.MustSubmit(Pay("b"))
+	requireLasts("b", func() { q.MustPostpone(q.Take("b", payq.WithVisibility(maxDuration)), maxDuration) })
+	require.Equal(e, 1, q.MustCancelGroup(longestName))
+	q.RequireState(payq.StateCanceled, "a")
+})
 
-func badIDIsInvalidInEveryCall(e *env) {
+var _ = define(basic, "badIDIsInvalidInEveryCall", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m := q.take("a")
+	m := q.SubmitAndTake(Pay("a"))
 	names := badTexts(maxNameBytes)
 	names[""] = "empty"
 	q.requireUnchangedBy(func() {
 		for name, cause := range names {
-			for _, v := range e.supported(receiptVerbs, idVerbs, []verb{cancelGroupVerb}) {
-				e.requireInvalid(v.call(e.Context(), q, payq.Message{Payment: inGroup(name, name), Receipt: m.Receipt}), cause)
+			for _, v := range e.supported(receiptVerbs, idVerbs, []Verb{cancelGroupVerb}) {
+				e.requireInvalid(v.Call(e.Context(), q, payq.Message{Payment: InGroup(name, name), Receipt: m.Receipt}), cause)
 			}
 		}
 	})
-	q.ack(m)
-}
+	q.MustAck(m)
+})
 
-func badOptionIsInvalid(e *env) {
+var _ = define(basic, "badOptionIsInvalid", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
+	q.MustSubmit(Pay("a"))
 	refuse := func(opt payq.ReceiveOption, words ...string) {
 		e.Helper()
 		for _, v := range receiveVerbs(opt) {
-			e.requireInvalid(v.call(e.Context(), q, payq.Message{}), words...)
+			e.requireInvalid(v.Call(e.Context(), q, payq.Message{}), words...)
 		}
 	}
 	for _, d := range append([]time.Duration{0}, badDurations...) {
@@ -200,13 +178,12 @@ func badOptionIsInvalid(e *env) {
 	}
 	e.requireInvalid(errorOf(q.ReceiveBatch(e.Context(), nil)), "dst")
 	e.requireInvalid(errorOf(q.ReceiveBatch(e.Context(), make([]payq.Message, 0, 1))), "dst")
-	require.Equal(e, 1, q.take("a", payq.ReceiveOption{}).Deliveries)
-}
+	require.Equal(e, 1, q.Take("a", payq.ReceiveOption{}).Deliveries)
+})
 
-func badDurationIsInvalidAndLeavesTheLease(e *env) {
+var _ = define(basic, "badDurationIsInvalidAndLeavesTheLease", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m := q.take("a")
+	m := q.SubmitAndTake(Pay("a"))
 	q.requireUnchangedBy(func() {
 		for _, d := range badDurations {
 			e.requireInvalid(q.ChangeVisibility(e.Context(), "a", m.Receipt, d), "87600")
@@ -216,47 +193,46 @@ func badDurationIsInvalidAndLeavesTheLease(e *env) {
 			}
 		}
 	})
-	q.ack(m)
-}
+	q.MustAck(m)
+})
 
-func batchPastTheLimitIsRefusedWhole(e *env) {
+var _ = define(basic, "batchPastTheLimitIsRefusedWhole", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("leased"))
+	q.MustSubmit(Pay("leased"))
 	ms, ps := make([]payq.Message, maxBatch+1), make([]payq.Payment, maxBatch+1)
-	ms[0], ps[0] = q.take("leased"), pay("new")
-	q.submit(pay("ready"))
+	ms[0], ps[0] = q.Take("leased"), Pay("new")
+	q.MustSubmit(Pay("ready"))
 	leased := ms[0]
 	for _, err := range []error{q.SubmitBatch(e.Context(), ps), q.AckBatch(e.Context(), ms), errorOf(q.ReceiveBatch(e.Context(), ms))} {
 		e.requireInvalid(err, fmt.Sprint(maxBatch))
 		require.NotErrorAs(e, err, new(*payq.BatchError))
 	}
-	q.ack(leased)
-	require.Equal(e, []string{"ready"}, q.drain())
-}
+	q.MustAck(leased)
+	require.Equal(e, []string{"ready"}, q.Drain())
+})
 
-func batchAtTheLimitWorks(e *env) {
+var _ = define(noReopening, "batchAtTheLimitWorks", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submitBatch(series("p", "", maxBatch))
+	q.MustSubmitBatch(Series("p", "", maxBatch)...)
 	ms := make([]payq.Message, maxBatch)
 	n, err := q.ReceiveBatch(e.Context(), ms)
 	require.NoError(e, err)
 	require.Equal(e, maxBatch, n)
-	q.ackBatch(ms)
-	q.requireEmpty()
-}
+	q.MustAckBatch(ms)
+	q.RequireEmpty()
+})
 
-func nilContextIsInvalid(e *env) {
+var _ = define(basic, "nilContextIsInvalid", func(e *env) {
 	q := e.open(payq.Config{})
-	q.submit(pay("a"))
-	m := q.take("a")
+	m := q.SubmitAndTake(Pay("a"))
 	var none context.Context
-	for _, v := range e.supported(writingVerbs, readingVerbs) {
-		e.requireInvalid(v.call(none, q, m), "context")
+	for _, v := range e.supported(Verbs, emptyBatchVerbs) {
+		e.requireInvalid(v.Call(none, q, m), "context")
 	}
-	q.ack(m)
-}
+	q.MustAck(m)
+})
 
-func badSettingIsInvalid(e *env) {
+var _ = define(basic, "badSettingIsInvalid", func(e *env) {
 	refuse := func(needs need, cfg payq.Config, words ...string) {
 		e.Helper()
 		if e.meets(needs) {
@@ -271,20 +247,20 @@ func badSettingIsInvalid(e *env) {
 	refuse(allVerbs|capacity, payq.Config{Capacity: -1}, "Capacity")
 	refuse(allVerbs|shards, payq.Config{Shards: -1}, "Shards")
 	refuse(allVerbs|shards, payq.Config{Shards: maxShards + 1}, "Shards", fmt.Sprint(maxShards))
-}
+})
 
-func mostShardsWork(e *env) {
+var _ = define(allVerbs|shards|noJournal, "mostShardsWork", func(e *env) {
 	e.Shards = maxShards
 	q := e.open(payq.Config{})
 	ps := mixedPriorities(maxShards)
-	q.submitBatch(ps)
-	require.Equal(e, ids(ps), sorted(q.drain()))
-}
+	q.MustSubmitBatch(ps...)
+	require.Equal(e, ids(ps), sorted(q.Drain()))
+})
 
-func reasonIsCutAndNeverRefused(e *env) {
+var _ = define(allVerbs, "reasonIsCutAndNeverRefused", func(e *env) {
 	q := e.open(payq.Config{})
 	longest := strings.Repeat("x", maxReasonBytes)
-	q.submit(pay("a"))
+	q.MustSubmit(Pay("a"))
 	for given, want := range map[string]string{
 		longest:                      longest,
 		longest + "y":                longest,
@@ -295,23 +271,23 @@ func reasonIsCutAndNeverRefused(e *env) {
 		strings.Repeat("\xffx", 999): "",
 	} {
 		check := func() {
-			got := q.status("a").Reason
+			got := q.MustLookup("a").Reason
 			require.True(e, utf8.ValidString(got) && got != "" && len(got) <= maxReasonBytes, "the reason is %q", got)
 			require.Equal(e, cmp.Or(want, got), got)
 		}
-		q.nack(q.take("a"), 0, given)
+		q.MustNack(q.Take("a"), 0, given)
 		check()
-		q.expire(q.take("a"))
-		q.reject(q.take("a"), given)
+		q.expire(q.Take("a"))
+		q.MustReject(q.Take("a"), given)
 		check()
-		q.redrive("a")
+		q.MustRedrive("a")
 	}
-}
+})
 
-func listOfAFinishedOrUnknownStateIsInvalid(e *env) {
+var _ = define(allVerbs, "listOfAFinishedOrUnknownStateIsInvalid", func(e *env) {
 	q := e.open(payq.Config{})
-	q.put(inGroup("g", "a"), payq.StateCompleted)
+	q.putInState(InGroup("g", "a"), payq.StateCompleted)
 	for _, state := range []payq.State{payq.StateCompleted, payq.StateCanceled, 0, payq.StateCanceled + 1, math.MaxUint8} {
 		e.requireInvalid(listError(e.Context(), q, state), "state")
 	}
-}
+})

@@ -8,8 +8,8 @@ import (
 	"github.com/payq/payq"
 )
 
-// model is the queue's rules at their plainest: one slice, searched from end to
-// end. It shares no code with a backend.
+// model is the simplest implementation of the queue's rules: one slice, which is
+// searched from end to end. It shares no code with any backend.
 type model struct {
 	cfg      payq.Config
 	now      time.Time
@@ -23,8 +23,9 @@ type modeled struct {
 	receipt       payq.Receipt // of the live lease
 	maxDeliveries int          // that the live lease was taken with
 
-	// due is when the payment became ready, or will. Ties go to the one whose
-	// time was set first. The turn is a range where the rules leave it open.
+	// due is when the payment became ready, or will. Of two payments with the same
+	// due time, the one whose time was set first is delivered first. firstTurn and
+	// lastTurn bound that moment, and differ only where the rules allow either order.
 	due                 time.Time
 	firstTurn, lastTurn int
 
@@ -179,7 +180,8 @@ func (m *model) ack(p *modeled) {
 
 func (m *model) nack(p *modeled, delay time.Duration, reason string) {
 	m.counters.Nacked++
-	if p.Reason = reason; p.onLastDelivery() {
+	p.Reason = reason
+	if p.onLastDelivery() {
 		m.kill(p, m.now)
 		return
 	}

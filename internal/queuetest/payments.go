@@ -14,9 +14,11 @@ var (
 	allStates        = slices.Concat(unfinishedStates, finishedStates)
 )
 
-func pay(id string) payq.Payment { return payq.Payment{ID: id, Amount: 100} }
+// Pay returns a valid payment that has no group.
+func Pay(id string) payq.Payment { return payq.Payment{ID: id, Amount: 100} }
 
-func inGroup(group, id string) payq.Payment { return payq.Payment{ID: id, Amount: 100, Group: group} }
+// InGroup returns a valid payment in a group.
+func InGroup(group, id string) payq.Payment { return payq.Payment{ID: id, Amount: 100, Group: group} }
 
 func withPriority(p payq.Payment, priority payq.Priority) payq.Payment {
 	p.Priority = priority
@@ -33,11 +35,11 @@ func withAmount(p payq.Payment, amount int64) payq.Payment {
 	return p
 }
 
-// series returns n payments of a group, which may be empty, whose ids sort in order.
-func series(prefix, group string, n int) []payq.Payment {
+// Series returns n payments of a group, which may be empty, whose ids sort in order.
+func Series(prefix, group string, n int) []payq.Payment {
 	ps := make([]payq.Payment, n)
 	for i := range ps {
-		ps[i] = inGroup(group, fmt.Sprintf("%s-%06d", prefix, i))
+		ps[i] = InGroup(group, fmt.Sprintf("%s-%06d", prefix, i))
 	}
 	return ps
 }
@@ -69,7 +71,7 @@ func fullPayment(group, id string) payq.Payment {
 
 // eachInItsOwnGroup returns a series whose i-th payment is in the i-th group.
 func eachInItsOwnGroup(prefix string, n int) []payq.Payment {
-	ps := series(prefix, "", n)
+	ps := Series(prefix, "", n)
 	for i := range ps {
 		ps[i].Group = fmt.Sprintf("group-%06d", i)
 	}

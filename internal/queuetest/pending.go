@@ -2,6 +2,7 @@ package queuetest
 
 import (
 	"context"
+	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -9,38 +10,81 @@ import (
 	"github.com/payq/payq"
 )
 
-// pending is a call that runs in the background. All but cancel and done are
-// for the test's goroutine.
-type pending struct {
-	e      *env
-	cancel context.CancelFunc
-	done   chan struct{}
+// A Call runs in the background. Only the test's goroutine may use its methods.
+type Call struct {
+	t    testing.TB
+	done chan struct{}
 
 	// Set once done is closed.
-	messages []payq.Message
 	err      error
 	returned time.Time
 }
 
-func (q *driver) start(call func(context.Context) ([]payq.Message, error)) *pending {
+// Start runs call in a new goroutine.
+func Start(t testing.TB, call func() error) *Call {
+	c := &Call{t: t, done: make(chan struct{})}
+	go func() {
+		defer close(c.done)
+		c.err = call()
+		c.returned = time.Now()
+	}()
+	return c
+}
+
+// Result waits for the call and returns its error. It fails the test if the call seems stuck.
+func (c *Call) Result() error {
+	c.t.Helper()
+	return c.resultWithin(patience)
+}
+
+func (c *Call) resultWithin(limit time.Duration) error {
+	c.t.Helper()
+	select {
+	case <-c.done:
+	case <-time.After(limit):
+		require.FailNow(c.t, "the call is still waiting")
+	}
+	return c.err
+}
+
+// RequireWaiting sleeps for d, and checks that the call has still not returned.
+func (c *Call) RequireWaiting(d time.Duration) {
+	c.t.Helper()
+	time.Sleep(d)
+	select {
+	case <-c.done:
+		require.FailNow(c.t, "the call returned, and should be waiting", "with error %v", c.err)
+	default:
+	}
+}
+
+// pending is a background call of the suite, whose timing is checked against the suite's clock.
+type pending struct {
+	*Call
+	e        *env
+	cancel   context.CancelFunc
+	messages []payq.Message // set once the call is done
+}
+
+func (q *testQueue) start(call func(context.Context) ([]payq.Message, error)) *pending {
 	ctx, cancel := context.WithCancel(q.e.Context())
-	p := &pending{e: q.e, cancel: cancel, done: make(chan struct{})}
-	q.callers.Go(func() {
-		defer close(p.done)
-		p.messages, p.err = call(ctx)
-		p.returned = time.Now()
+	p := &pending{e: q.e, cancel: cancel}
+	p.Call = Start(q.e, func() (err error) {
+		p.messages, err = call(ctx)
+		return err
 	})
+	q.callers.Go(func() { <-p.done })
 	return p
 }
 
-func (q *driver) receiving(opts ...payq.ReceiveOption) *pending {
+func (q *testQueue) receiving(opts ...payq.ReceiveOption) *pending {
 	return q.start(func(ctx context.Context) ([]payq.Message, error) {
 		m, err := q.Receive(ctx, opts...)
 		return []payq.Message{m}, err
 	})
 }
 
-func (q *driver) receivingBatch(room int, opts ...payq.ReceiveOption) *pending {
+func (q *testQueue) receivingBatch(room int, opts ...payq.ReceiveOption) *pending {
 	return q.start(func(ctx context.Context) ([]payq.Message, error) {
 		dst := make([]payq.Message, room)
 		n, err := q.ReceiveBatch(ctx, dst, opts...)
@@ -48,20 +92,24 @@ func (q *driver) receivingBatch(room int, opts ...payq.ReceiveOption) *pending {
 	})
 }
 
-func (q *driver) awaitingIdle() *pending {
+func (q *testQueue) awaitingIdle() *pending {
 	return q.start(func(ctx context.Context) ([]payq.Message, error) { return nil, q.WaitIdle(ctx) })
 }
 
 // waits checks that the call has come to rest without returning.
 func (p *pending) waits() *pending {
 	p.e.Helper()
-	p.e.settle()
-	select {
-	case <-p.done:
-		require.FailNow(p.e, "the call returned, and should be waiting", "payments %q, error %v", ids(p.messages), p.err)
-	default:
-	}
+	p.e.letOthersRun()
+	p.RequireWaiting(0)
 	return p
+}
+
+// givesUp cancels the call's context, and checks that it returns that error at once.
+func (p *pending) givesUp() {
+	p.e.Helper()
+	p.cancel()
+	err := p.returns()
+	p.e.requireAnswer(context.Canceled, err, "the call got %q", ids(p.messages))
 }
 
 // returns checks that the call returns at once: in a bubble, before the clock moves.
@@ -72,15 +120,11 @@ func (p *pending) returns() error {
 
 func (p *pending) returnsBy(limit time.Time) error {
 	p.e.Helper()
-	select {
-	case <-p.done:
-	case <-time.After(time.Until(limit) + patience):
-		require.FailNow(p.e, "the call is still waiting")
-	}
+	err := p.resultWithin(time.Until(limit) + patience)
 	if !p.e.RealTime {
 		require.LessOrEqual(p.e, p.returned.Sub(limit), time.Duration(0), "the call returned late")
 	}
-	return p.err
+	return err
 }
 
 func (p *pending) succeeds() []payq.Message {
@@ -101,7 +145,7 @@ func (p *pending) succeedsAt(due instant) []payq.Message {
 	p.e.Helper()
 	require.NoError(p.e, p.returnsBy(due.latest.Add(wakeUpLimit)))
 	if p.e.RealTime {
-		due = due.add(-clockGrain)
+		due = due.add(-clockTolerance)
 	}
 	require.GreaterOrEqual(p.e, p.returned.Sub(due.earliest), time.Duration(0), "the call returned early")
 	return p.messages

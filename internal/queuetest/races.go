@@ -20,24 +20,8 @@ import (
 // racers is how many goroutines a race has. They report through e.T, and never stop the test.
 const racers = 4
 
-func raceTests() []test {
-	return slices.Concat(
-		needing(basic,
-			racingSubmitsAcceptAnIDOnce,
-			racingReceivesShareNothingAndMissNothing,
-			racingSettlementsHaveOneWinner,
-			whateverSucceedsAroundADeadlineStands,
-			receiveRacingASubmitNeverSleepsThroughIt,
-			noWakeUpIsLost),
-		needing(allVerbs,
-			racingReceivesTakeNoLowerPriority,
-			cancelRacingReceiveHasOneWinner,
-			waitIdleSeesNoGapInAChainOfPayments),
-	)
-}
-
 // submitAs submits ps in order, singly for an even racer and in batches for an odd one.
-func (q *driver) submitAs(racer int, ps []payq.Payment) (errs []error) {
+func (q *testQueue) submitAs(racer int, ps []payq.Payment) (errs []error) {
 	if racer%2 == 1 {
 		for batch := range slices.Chunk(ps, 7) {
 			errs = append(errs, itemErrors(q.SubmitBatch(q.e.Context(), batch), len(batch))...)
@@ -94,12 +78,12 @@ func (e *env) winnerOf(answers [][]error, i int, refusal error) int {
 	return winners[0]
 }
 
-func racingSubmitsAcceptAnIDOnce(e *env) {
+var _ = define(basic, "racingSubmitsAcceptAnIDOnce", func(e *env) {
 	q := e.open(payq.Config{})
 	n := e.scaled(1000, 60)
 	answers := make([][]error, racers)
 	together(racers, func(racer int) {
-		ps := series("p", "", n)
+		ps := Series("p", "", n)
 		for i := range ps {
 			ps[i].Amount = int64(1 + racer)
 		}
@@ -111,10 +95,10 @@ func racingSubmitsAcceptAnIDOnce(e *env) {
 	for i, m := range ms {
 		require.EqualValues(e, 1+e.winnerOf(answers, i, payq.ErrConflict), m.Amount)
 	}
-}
+})
 
 // takeTogether has the racers make n receives in all, none of which may find the queue empty.
-func (q *driver) takeTogether(n int) []payq.Message {
+func (q *testQueue) takeTogether(n int) []payq.Message {
 	ms := make([]payq.Message, n)
 	var next atomic.Int64
 	together(racers, func(int) {
@@ -127,76 +111,76 @@ func (q *driver) takeTogether(n int) []payq.Message {
 	return ms
 }
 
-func racingReceivesShareNothingAndMissNothing(e *env) {
+var _ = define(basic, "racingReceivesShareNothingAndMissNothing", func(e *env) {
 	q := e.open(payq.Config{})
 	for round := range e.scaled(20, 3) {
-		ps := series(fmt.Sprint(round), "", e.scaled(100, 30))
-		q.submitBatch(ps)
+		ps := Series(fmt.Sprint(round), "", e.scaled(100, 30))
+		q.MustSubmitBatch(ps...)
 		if round%2 == 1 { // the racers then also race to end the leases
 			q.takeBatch(len(ps), payq.WithVisibility(e.tick))
 			e.sleep(e.tick)
 		}
 		require.Equal(e, ids(ps), sorted(ids(q.takeTogether(len(ps)))))
 	}
-}
+})
 
-func racingReceivesTakeNoLowerPriority(e *env) {
+var _ = define(allVerbs, "racingReceivesTakeNoLowerPriority", func(e *env) {
 	q := e.open(payq.Config{})
 	ps := mixedPriorities(e.scaled(1500, 90))
-	q.submitBatch(ps)
+	q.MustSubmitBatch(ps...)
 	for priority := payq.PriorityHigh; priority >= payq.PriorityLow; priority-- {
 		for _, m := range q.takeTogether(len(ps) / 3) {
 			require.Equal(e, priority, m.Priority)
 		}
 	}
-}
+})
 
-func racingSettlementsHaveOneWinner(e *env) {
+var _ = define(basic, "racingSettlementsHaveOneWinner", func(e *env) {
 	q, verbs := e.open(payq.Config{}), e.supported(endingVerbs)
-	q.submitBatch(series("p", "", e.scaled(500, 40)))
+	q.MustSubmitBatch(Series("p", "", e.scaled(500, 40))...)
 	ms := q.takeBatch(500)
 	answers := make([][]error, len(verbs))
 	for round, m := range ms {
 		together(len(verbs), func(i int) {
 			i = (i + round) % len(verbs)
-			answers[i] = append(answers[i], verbs[i].call(e.Context(), q, m))
+			answers[i] = append(answers[i], verbs[i].Call(e.Context(), q, m))
 		})
 	}
 	var returning []string
 	for i, m := range ms {
-		switch verbs[e.winnerOf(answers, i, payq.ErrStaleReceipt)].name {
-		case expireVerb.name, nackVerb.name, postponeVerb.name:
+		switch verbs[e.winnerOf(answers, i, payq.ErrStaleReceipt)].Name {
+		case expireVerb.Name, nackVerb.Name, postponeVerb.Name:
 			returning = append(returning, m.ID)
 		}
 	}
-	require.Equal(e, sorted(returning), sorted(ids(q.takeAll())))
-}
+	require.Equal(e, sorted(returning), sorted(ids(q.TakeAll())))
+})
 
 // Consumers ack, or extend and then ack, just before, at and just after their
 // deadlines, while the queue ends other leases and hands their payments out again.
-func whateverSucceedsAroundADeadlineStands(e *env) {
+var _ = define(basic, "whateverSucceedsAroundADeadlineStands", func(e *env) {
 	q := e.open(payq.Config{})
 	n, lease, step := e.scaled(400, 40), 10*time.Millisecond, time.Duration(e.scaled(1, int(time.Millisecond)))
-	q.submitBatch(series("p", "", n))
+	q.MustSubmitBatch(Series("p", "", n)...)
 	var mu sync.Mutex
 	lastDelivery, ackedDelivery := map[string]int{}, map[string]int{}
-	dice := make([]*rand.Rand, racers)
-	for i := range dice {
-		dice[i] = rand.New(rand.NewPCG(1, uint64(i)))
+	random := make([]*rand.Rand, racers)
+	for i := range random {
+		random[i] = rand.New(rand.NewPCG(1, uint64(i)))
 	}
 
 	e.consume(func(ctx context.Context, racer int) (bool, error) {
 		visibility := lease
-		if e.RealTime && dice[racer].IntN(4) == 0 {
+		if e.RealTime && random[racer].IntN(4) == 0 {
 			visibility = long // so that even the slowest machine gets through
 		}
 		m, err := q.Receive(ctx, payq.WithVisibility(visibility))
 		if err != nil {
 			return false, err
 		}
-		time.Sleep(min(lease, time.Until(m.Deadline)) + time.Duration(dice[racer].IntN(4)-2)*step)
+		time.Sleep(min(lease, time.Until(m.Deadline)) + time.Duration(random[racer].IntN(4)-2)*step)
 		inTime := time.Now().Before(m.Deadline)
-		if dice[racer].IntN(2) == 0 {
+		if random[racer].IntN(2) == 0 {
 			if err = q.ChangeVisibility(e.Context(), m.ID, m.Receipt, long); err == nil {
 				time.Sleep(lease)
 				assert.NoError(e.T, q.Ack(e.Context(), m.ID, m.Receipt), "an ack after an extension")
@@ -220,10 +204,10 @@ func whateverSucceedsAroundADeadlineStands(e *env) {
 	})
 	require.Equal(e, lastDelivery, ackedDelivery)
 	e.sleep(lease)
-	q.requireEmpty()
-}
+	q.RequireEmpty()
+})
 
-func receiveRacingASubmitNeverSleepsThroughIt(e *env) {
+var _ = define(basic, "receiveRacingASubmitNeverSleepsThroughIt", func(e *env) {
 	q := e.open(payq.Config{})
 	for round, p := range eachInItsOwnGroup("p", e.scaled(1500, 30)) {
 		var opts []payq.ReceiveOption
@@ -240,24 +224,24 @@ func receiveRacingASubmitNeverSleepsThroughIt(e *env) {
 		cancel()
 		require.NoError(e, errors.Join(received, submitted))
 	}
-}
+})
 
 // Two queues pass one payment back and forth, so each submit meets a receiver
 // that is just going to sleep, and no later submit can make up for a lost wake-up.
-func noWakeUpIsLost(e *env) {
-	queues := []*driver{e.open(payq.Config{}), e.open(payq.Config{})}
+var _ = define(basic, "noWakeUpIsLost", func(e *env) {
+	queues := []*testQueue{e.open(payq.Config{}), e.open(payq.Config{})}
 	passes := int64(e.scaled(4000, 100))
-	queues[0].submit(withAmount(pay("1"), 1))
+	queues[0].MustSubmit(withAmount(Pay("1"), 1))
 	e.consume(func(ctx context.Context, racer int) (bool, error) {
 		m, err := queues[racer%2].Receive(ctx)
 		if err != nil || m.Amount == passes {
 			return true, err
 		}
-		return false, queues[1-racer%2].Submit(ctx, withAmount(pay(fmt.Sprint(m.Amount+1)), m.Amount+1))
+		return false, queues[1-racer%2].Submit(ctx, withAmount(Pay(fmt.Sprint(m.Amount+1)), m.Amount+1))
 	})
-}
+})
 
-func cancelRacingReceiveHasOneWinner(e *env) {
+var _ = define(allVerbs, "cancelRacingReceiveHasOneWinner", func(e *env) {
 	q := e.open(payq.Config{})
 	for round, p := range eachInItsOwnGroup("p", e.scaled(600, 30)) {
 		var opts []payq.ReceiveOption
@@ -267,24 +251,24 @@ func cancelRacingReceiveHasOneWinner(e *env) {
 		case 1:
 			opts = append(opts, payq.FromGroup(p.Group))
 		}
-		q.submit(p)
+		q.MustSubmit(p)
 		var received, canceled error
 		race(round,
 			func() { _, received = q.TryReceive(e.Context(), opts...) },
 			func() { _, canceled = q.Cancel(e.Context(), p.ID) })
 		if received == nil {
 			e.requireAnswer(payq.ErrWrongState, canceled)
-			q.requireState(payq.StateInFlight, p.ID)
+			q.RequireState(payq.StateInFlight, p.ID)
 		} else {
 			e.requireAnswer(payq.ErrEmpty, received)
 			require.NoError(e, canceled)
 		}
 	}
-}
+})
 
 // requireBusyUntilDone runs work, and checks that WaitIdle, called again and
 // again beside it, doesn't return before work has said that its last call is next.
-func (q *driver) requireBusyUntilDone(work func(lastCall func())) {
+func (q *testQueue) requireBusyUntilDone(work func(lastCall func())) {
 	q.e.Helper()
 	var ending atomic.Bool
 	waitIdle := func(ctx context.Context) error {
@@ -300,7 +284,8 @@ func (q *driver) requireBusyUntilDone(work func(lastCall func())) {
 		for !q.e.RealTime && !ending.Load() && ctx.Err() == nil {
 			brief, cancel := context.WithCancel(ctx)
 			err := waitIdle(impatient{brief, cancel})
-			if cancel(); !errors.Is(err, context.Canceled) {
+			cancel()
+			if !errors.Is(err, context.Canceled) {
 				return nil, err
 			}
 		}
@@ -323,17 +308,17 @@ func (c impatient) Done() <-chan struct{} {
 }
 
 // Each payment is submitted before the one before it is acked, mostly on another shard.
-func waitIdleSeesNoGapInAChainOfPayments(e *env) {
-	q, ps := e.open(payq.Config{}), series("p", "", e.scaled(2000, 50))
-	q.submit(ps[0])
+var _ = define(allVerbs, "waitIdleSeesNoGapInAChainOfPayments", func(e *env) {
+	q, ps := e.open(payq.Config{}), Series("p", "", e.scaled(2000, 50))
+	q.MustSubmit(ps[0])
 	q.requireBusyUntilDone(func(lastCall func()) {
 		for _, p := range ps[1:] {
-			m := q.next()
-			q.submit(p)
-			q.ack(m)
+			m := q.TakeNext()
+			q.MustSubmit(p)
+			q.MustAck(m)
 		}
-		m := q.next()
+		m := q.TakeNext()
 		lastCall()
-		q.ack(m)
+		q.MustAck(m)
 	})
-}
+})

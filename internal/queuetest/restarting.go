@@ -2,13 +2,14 @@ package queuetest
 
 import (
 	"context"
-	"iter"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
 )
 
 // restartsPerQueue keeps tests that make thousands of calls quick.
@@ -17,11 +18,12 @@ const restartsPerQueue = 30
 // restarting closes and reopens a queue before a call whenever no caller could
 // tell: no other call is under way, and no lease is live.
 type restarting struct {
+	Interceptor
 	e   *env
 	cfg payq.Config
 
 	mu       sync.Mutex
-	current  Queue // replaced only while calls is 0
+	current  backend.Queue // replaced only while calls is 0
 	calls    int
 	restarts int       // how many are left
 	changed  bool      // a call since the last restart may have changed a payment
@@ -29,16 +31,27 @@ type restarting struct {
 	carried  payq.Stats
 }
 
-func newRestarting(e *env, q Queue, cfg payq.Config) *restarting {
-	return &restarting{e: e, cfg: cfg, current: q, restarts: restartsPerQueue, opened: time.Now()}
+func newRestarting(e *env, q backend.Queue, cfg payq.Config) *restarting {
+	r := &restarting{e: e, cfg: cfg, current: q, restarts: restartsPerQueue, opened: time.Now()}
+	r.Interceptor = r.intercept
+	return r
 }
 
-// enter begins a call, which leave ends.
-func (r *restarting) enter() Queue {
+func (r *restarting) intercept(_ context.Context, method string, call func(backend.Queue) error) error {
+	q := r.enter(method == "Close")
+	defer r.leave(!slices.Contains([]string{"Lookup", "List", "Stats", "WaitIdle", "Close"}, method))
+	return call(q)
+}
+
+// enter begins a call, which leave ends. It restarts the queue first if it can.
+func (r *restarting) enter(closing bool) backend.Queue {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.calls == 0 && r.restarts > 0 && (r.changed || time.Since(r.opened) > 0) {
 		r.restart()
+	}
+	if closing {
+		r.restarts = 0
 	}
 	r.calls++
 	return r.current
@@ -83,109 +96,13 @@ func addCounters(s, earlier payq.Stats) payq.Stats {
 	return s
 }
 
-func (r *restarting) Close() error {
-	q := r.enter()
-	defer r.leave(false)
-	r.mu.Lock()
-	r.restarts = 0
-	r.mu.Unlock()
-	return q.Close()
-}
-
-func (r *restarting) Stats(ctx context.Context) (payq.Stats, error) {
-	q := r.enter()
-	defer r.leave(false)
-	stats, err := q.Stats(ctx)
-	if err != nil {
-		return stats, err
-	}
-	return addCounters(stats, r.carried), nil
-}
-
-func (r *restarting) List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error] {
-	return func(yield func(payq.Status, error) bool) {
-		q := r.enter()
-		defer r.leave(false)
-		q.List(ctx, state)(yield)
-	}
-}
-
-func (r *restarting) Lookup(ctx context.Context, id string) (payq.Status, error) {
-	defer r.leave(false)
-	return r.enter().Lookup(ctx, id)
-}
-
-func (r *restarting) WaitIdle(ctx context.Context) error {
-	defer r.leave(false)
-	return r.enter().WaitIdle(ctx)
-}
-
-func (r *restarting) Submit(ctx context.Context, p payq.Payment) error {
-	defer r.leave(true)
-	return r.enter().Submit(ctx, p)
-}
-
-func (r *restarting) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
-	defer r.leave(true)
-	return r.enter().SubmitBatch(ctx, ps)
-}
-
-func (r *restarting) Receive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error) {
-	defer r.leave(true)
-	return r.enter().Receive(ctx, opts...)
-}
-
-func (r *restarting) TryReceive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error) {
-	defer r.leave(true)
-	return r.enter().TryReceive(ctx, opts...)
-}
-
-func (r *restarting) ReceiveBatch(ctx context.Context, dst []payq.Message, opts ...payq.ReceiveOption) (int, error) {
-	defer r.leave(true)
-	return r.enter().ReceiveBatch(ctx, dst, opts...)
-}
-
-func (r *restarting) Ack(ctx context.Context, id string, receipt payq.Receipt) error {
-	defer r.leave(true)
-	return r.enter().Ack(ctx, id, receipt)
-}
-
-func (r *restarting) AckBatch(ctx context.Context, ms []payq.Message) error {
-	defer r.leave(true)
-	return r.enter().AckBatch(ctx, ms)
-}
-
-func (r *restarting) ChangeVisibility(ctx context.Context, id string, receipt payq.Receipt, d time.Duration) error {
-	defer r.leave(true)
-	return r.enter().ChangeVisibility(ctx, id, receipt, d)
-}
-
-func (r *restarting) Nack(ctx context.Context, id string, receipt payq.Receipt, delay time.Duration, reason string) error {
-	defer r.leave(true)
-	return r.enter().Nack(ctx, id, receipt, delay, reason)
-}
-
-func (r *restarting) Postpone(ctx context.Context, id string, receipt payq.Receipt, delay time.Duration) error {
-	defer r.leave(true)
-	return r.enter().Postpone(ctx, id, receipt, delay)
-}
-
-func (r *restarting) Reject(ctx context.Context, id string, receipt payq.Receipt, reason string) error {
-	defer r.leave(true)
-	return r.enter().Reject(ctx, id, receipt, reason)
-}
-
-func (r *restarting) Redrive(ctx context.Context, id string) error {
-	defer r.leave(true)
-	return r.enter().Redrive(ctx, id)
-}
-
-func (r *restarting) Cancel(ctx context.Context, id string) (payq.Status, error) {
-	defer r.leave(true)
-	return r.enter().Cancel(ctx, id)
-}
-
-func (r *restarting) CancelGroup(ctx context.Context, group string) (int, error) {
-	defer r.leave(true)
-	return r.enter().CancelGroup(ctx, group)
+// Stats adds the counters of the handles that were closed.
+func (r *restarting) Stats(ctx context.Context) (stats payq.Stats, err error) {
+	err = r.intercept(ctx, "Stats", func(q backend.Queue) (err error) {
+		if stats, err = q.Stats(ctx); err == nil {
+			stats = addCounters(stats, r.carried)
+		}
+		return err
+	})
+	return stats, err
 }

@@ -15,7 +15,7 @@ type route struct {
 	needs need
 	// hold brings p to the start of the route, on a queue with nothing ready. It
 	// gives p a group if the route needs one.
-	hold func(q *driver, p payq.Payment) held
+	hold func(q *testQueue, p payq.Payment) held
 }
 
 func (r route) String() string { return r.name }
@@ -36,66 +36,63 @@ func heldFor(d time.Duration, call func()) held {
 }
 
 // fromLease is a route that ends a long lease with a delay of some ticks.
-func fromLease(name string, needs need, ticks int, end func(*driver, payq.Message, time.Duration)) route {
-	return route{name, needs, func(q *driver, p payq.Payment) held {
-		q.submit(p)
-		m, delay := q.take(p.ID), q.e.ticks(ticks)
+func fromLease(name string, needs need, ticks int, end func(*testQueue, payq.Message, time.Duration)) route {
+	return route{name, needs, func(q *testQueue, p payq.Payment) held {
+		m, delay := q.SubmitAndTake(p), q.e.ticks(ticks)
 		return heldFor(delay, func() { end(q, m, delay) })
 	}}
 }
 
 // behind is a route that waits for the end of a predecessor in some state.
-func behind(name string, state payq.State, finish func(*driver, payq.Message)) route {
-	return route{name, allVerbs, func(q *driver, p payq.Payment) held {
+func behind(name string, state payq.State, finish func(*testQueue, payq.Message)) route {
+	return route{name, allVerbs, func(q *testQueue, p payq.Payment) held {
 		p.Group = cmp.Or(p.Group, "g")
-		head := inGroup(p.Group, "before "+p.ID)
-		m := q.put(head, state)
+		head := InGroup(p.Group, "before "+p.ID)
+		m := q.putInState(head, state)
 		m.Payment = head
-		q.submit(p)
+		q.MustSubmit(p)
 		return heldFor(0, func() { finish(q, m) })
 	}}
 }
 
-func shorten(q *driver, m payq.Message, d time.Duration)   { q.extend(m, d) }
-func nackAfter(q *driver, m payq.Message, d time.Duration) { q.nack(m, d, "timeout") }
-func cancelByID(q *driver, m payq.Message)                 { q.cancel(m.ID) }
+func shorten(q *testQueue, m payq.Message, d time.Duration)   { q.extend(m, d) }
+func nackAfter(q *testQueue, m payq.Message, d time.Duration) { q.MustNack(m, d, "timeout") }
+func cancelByID(q *testQueue, m payq.Message)                 { q.MustCancel(m.ID) }
 
 var routes = []route{
-	{"Submit", basic, func(q *driver, p payq.Payment) held { return heldFor(0, func() { q.submit(p) }) }},
-	{"SubmitBatch", basic, func(q *driver, p payq.Payment) held {
-		return heldFor(0, func() { q.submitBatch([]payq.Payment{p}) })
+	{"Submit", basic, func(q *testQueue, p payq.Payment) held { return heldFor(0, func() { q.MustSubmit(p) }) }},
+	{"SubmitBatch", basic, func(q *testQueue, p payq.Payment) held {
+		return heldFor(0, func() { q.MustSubmitBatch(p) })
 	}},
-	{"Expiry", basic, func(q *driver, p payq.Payment) held {
-		q.submit(p)
-		_, deadline := q.lease(p.ID, q.e.ticks(8))
+	{"Expiry", basic, func(q *testQueue, p payq.Payment) held {
+		_, deadline := q.submitAndLease(p, q.e.ticks(8))
 		return heldUntil(deadline)
 	}},
-	{"Delay", allVerbs, func(q *driver, p payq.Payment) held {
+	{"Delay", allVerbs, func(q *testQueue, p payq.Payment) held {
 		delay := q.e.ticks(3)
-		return heldFor(delay, func() { q.submit(withDelay(p, delay)) })
+		return heldFor(delay, func() { q.MustSubmit(withDelay(p, delay)) })
 	}},
 	fromLease("ShortenedLease", basic, 3, shorten),
 	fromLease("ZeroVisibility", basic, 0, shorten),
 	fromLease("Nack", allVerbs, 0, nackAfter),
 	fromLease("NackWithDelay", allVerbs, 3, nackAfter),
-	fromLease("Postpone", allVerbs, 0, (*driver).postpone),
-	fromLease("PostponeWithDelay", allVerbs, 3, (*driver).postpone),
-	{"Redrive", allVerbs, func(q *driver, p payq.Payment) held {
-		q.submit(p)
-		q.reject(q.take(p.ID), "declined")
-		return heldFor(0, func() { q.redrive(p.ID) })
+	fromLease("Postpone", allVerbs, 0, (*testQueue).MustPostpone),
+	fromLease("PostponeWithDelay", allVerbs, 3, (*testQueue).MustPostpone),
+	{"Redrive", allVerbs, func(q *testQueue, p payq.Payment) held {
+		q.MustReject(q.SubmitAndTake(p), "declined")
+		return heldFor(0, func() { q.MustRedrive(p.ID) })
 	}},
-	behind("PredecessorsAck", payq.StateInFlight, (*driver).ack),
-	behind("PredecessorsAckBatch", payq.StateInFlight, func(q *driver, m payq.Message) { q.ackBatch([]payq.Message{m}) }),
+	behind("PredecessorsAck", payq.StateInFlight, (*testQueue).MustAck),
+	behind("PredecessorsAckBatch", payq.StateInFlight, func(q *testQueue, m payq.Message) { q.MustAckBatch([]payq.Message{m}) }),
 	behind("DeadPredecessorsCancel", payq.StateDead, cancelByID),
 	behind("DelayedPredecessorsCancel", payq.StateDelayed, cancelByID),
-	{"DelayThatOutlastsAPredecessor", allVerbs, func(q *driver, p payq.Payment) held {
+	{"DelayThatOutlastsAPredecessor", allVerbs, func(q *testQueue, p payq.Payment) held {
 		p.Group, p.Delay = cmp.Or(p.Group, "g"), q.e.ticks(8)
-		head := q.put(inGroup(p.Group, "before "+p.ID), payq.StateInFlight)
-		due := during(func() { q.submit(p) }).add(p.Delay)
+		head := q.putInState(InGroup(p.Group, "before "+p.ID), payq.StateInFlight)
+		due := during(func() { q.MustSubmit(p) }).add(p.Delay)
 		return held{due, func() instant {
-			q.ack(head)
-			q.e.before(due, func() { require.Equal(q.e, payq.StateDelayed, q.status(p.ID).State) })
+			q.MustAck(head)
+			q.e.before(due, func() { require.Equal(q.e, payq.StateDelayed, q.MustLookup(p.ID).State) })
 			return due
 		}}
 	}},

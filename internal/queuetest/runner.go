@@ -2,28 +2,25 @@ package queuetest
 
 import (
 	"fmt"
-	"reflect"
-	"runtime"
-	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 )
 
-// need is what a test asks of a backend, as a set of bits.
+// need is what a test requires of a backend, as a set of bits. The test is left
+// out for a backend that lacks any of them.
 type need uint8
 
 const (
-	allVerbs need = 1 << iota
-	capacity
-	oneFIFO
-	shards
-	bubble
-	noJournal
-	noReopening // for loads too large to restart under
-	restarts    // at moments of the test's choosing
+	allVerbs    need = 1 << iota // all of backend.Queue, and not only backend.Basic
+	capacity                     // the Capacity setting
+	oneFIFO                      // at most one shard, so that the order of deliveries is exact
+	shards                       // the Shards setting
+	bubble                       // the fake clock of a synctest bubble
+	noJournal                    // a queue that can't be reopened
+	noReopening                  // no restarts between calls, for a load that would make them slow
+	restarts                     // a queue that the test itself can reopen
 
 	basic need = 0
 )
@@ -34,37 +31,27 @@ type test struct {
 	run   func(*env)
 }
 
-// needing makes a test of each function, under the function's name.
-func needing(needs need, funcs ...func(*env)) []test {
-	tests := make([]test, len(funcs))
-	for i, run := range funcs {
-		tests[i] = test{funcName(run), needs, run}
-	}
-	return tests
+// allTests is the suite. Each file adds its tests with define and defineEach.
+var allTests []test
+
+// define adds a test to the suite. It returns a value only so that a variable
+// declaration can call it.
+func define(needs need, name string, run func(*env)) struct{} {
+	allTests = append(allTests, test{name, needs, run})
+	return struct{}{}
 }
 
-// forEach makes a test of run for each case, since a bubble can hold no
-// subtests. A case may add needs of its own.
-func forEach[C any](needs need, run func(*env, C), cases ...C) []test {
-	tests := make([]test, len(cases))
-	for i, c := range cases {
-		tests[i] = test{fmt.Sprintf("%s/%v", funcName(run), c), needs, func(e *env) { run(e, c) }}
+// defineEach adds a separate test for each case, because a bubble can't hold
+// subtests. A case with an ownNeeds method adds those needs to the test's.
+func defineEach[C any](needs need, name string, cases []C, run func(*env, C)) struct{} {
+	for _, c := range cases {
+		all := needs
 		if c, ok := any(c).(interface{ ownNeeds() need }); ok {
-			tests[i].needs |= c.ownNeeds()
+			all |= c.ownNeeds()
 		}
+		define(all, fmt.Sprintf("%s/%v", name, c), func(e *env) { run(e, c) })
 	}
-	return tests
-}
-
-func funcName[F any](f F) string {
-	name := runtime.FuncForPC(reflect.ValueOf(f).Pointer()).Name()
-	return name[strings.LastIndexByte(name, '.')+1:]
-}
-
-func allTests() []test {
-	return slices.Concat(identityTests(), leaseTests(), generationTests(), orderTests(), groupTests(), deadLetterTests(),
-		waitingTests(), idleTests(), batchTests(), closingTests(), capacityTests(), retentionTests(), inspectionTests(),
-		limitTests(), raceTests(), groupRaceTests(), modelTests())
+	return struct{}{}
 }
 
 type suite struct {
@@ -98,7 +85,7 @@ func (s suite) run(t *testing.T) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	slots := make(chan struct{}, realTimeTestsAtOnce)
-	for _, tc := range allTests() {
+	for _, tc := range allTests {
 		switch {
 		case !s.meets(tc.needs):
 		case s.RealTime:

@@ -18,7 +18,7 @@ func (c *comparison) submit() {
 
 func (c *comparison) submitBatch() {
 	var ps []payq.Payment
-	for range c.dice.IntN(6) {
+	for range c.random.IntN(6) {
 		ps = append(ps, c.payment())
 	}
 	c.note("SubmitBatch %+v", ps)
@@ -28,35 +28,35 @@ func (c *comparison) submitBatch() {
 func (c *comparison) receive() {
 	var opts []payq.ReceiveOption
 	visibility, owner, group := c.model.cfg.VisibilityTimeout, "", ""
-	if c.dice.IntN(2) == 0 {
+	if c.random.IntN(2) == 0 {
 		visibility = c.duration()
 		opts = append(opts, payq.WithVisibility(visibility))
 	}
-	if !c.basicOnly && c.dice.IntN(3) == 0 {
+	if !c.basicOnly && c.random.IntN(3) == 0 {
 		owner = oneOf(c, "ann", "bob")
 		opts = append(opts, payq.WithOwner(owner))
 	}
-	if !c.basicOnly && c.dice.IntN(4) == 0 {
+	if !c.basicOnly && c.random.IntN(4) == 0 {
 		group = c.group()
 		opts = append(opts, payq.FromGroup(group))
 	}
 	choices := func() []*modeled { return c.model.choices(group, c.meets(oneFIFO)) }
 	if len(choices()) == 0 {
 		c.note("TryReceive of nothing from %q", group)
-		c.q.requireEmpty(opts...)
+		c.q.RequireEmpty(opts...)
 		return
 	}
 
 	var ms []payq.Message
 	room := 1
-	switch c.dice.IntN(4) {
+	switch c.random.IntN(4) {
 	case 0:
-		room += c.dice.IntN(5)
+		room += c.random.IntN(5)
 		ms = c.q.takeBatch(room, opts...)
 	case 1:
 		ms = c.q.receiving(opts...).succeeds()
 	default:
-		ms = append(ms, c.q.next(opts...))
+		ms = append(ms, c.q.TakeNext(opts...))
 	}
 	c.note("received %q of up to %d from %q for %v", ids(ms), room, group, visibility)
 	for _, got := range ms {
@@ -108,7 +108,7 @@ func (c *comparison) ack() {
 func (c *comparison) ackBatch() {
 	var ms []payq.Message
 	var want []error
-	for range c.dice.IntN(5) {
+	for range c.random.IntN(5) {
 		ms = append(ms, c.lease())
 	}
 	for _, m := range ms {
@@ -187,7 +187,7 @@ func (c *comparison) requireSameList(state payq.State) {
 	for _, p := range c.model.inState(state) {
 		want[p.ID] = c.comparable(c.model.status(p))
 	}
-	listed := c.q.list(state)
+	listed := c.q.MustList(state)
 	for _, status := range listed {
 		got[status.ID] = c.comparable(status)
 	}
@@ -196,7 +196,7 @@ func (c *comparison) requireSameList(state payq.State) {
 }
 
 func (c *comparison) stats() {
-	got := c.q.stats()
+	got := c.q.MustStats()
 	if c.RealTime {
 		got.OldestReady = 0
 	}
@@ -219,8 +219,7 @@ func (c *comparison) waitIdle() {
 		waiter.succeeds()
 		return
 	}
-	waiter.waits().cancel()
-	c.requireAnswer(context.Canceled, waiter.returns())
+	waiter.waits().givesUp()
 }
 
 // wait lets time pass. Between one and two retentions the queue chooses when to
@@ -251,7 +250,7 @@ func (c *comparison) restart() {
 	require.NoError(c, err)
 	c.q.Queue = reopened
 	c.model.restart(cfg)
-	if c.q.stats().Expired == 0 { // the new handle need not count the leases that it found
+	if c.q.MustStats().Expired == 0 { // the new handle need not count the leases that it found
 		c.model.counters = payq.Stats{}
 	}
 	c.requireSameState()

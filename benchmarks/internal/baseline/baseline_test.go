@@ -10,6 +10,7 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/benchmarks/internal/baseline"
+	"github.com/payq/payq/internal/backend"
 	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/internal/spec"
 )
@@ -18,7 +19,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestBaselineKeepsTheSameRulesAsPayq(t *testing.T) {
 	queuetest.RunBasic(t, queuetest.BasicBackend{
-		New: func(_ *testing.T, cfg payq.Config) (queuetest.Basic, error) {
+		New: func(_ *testing.T, cfg payq.Config) (backend.Basic, error) {
 			q, err := baseline.New(cfg.VisibilityTimeout)
 			return translated{q}, err
 		},

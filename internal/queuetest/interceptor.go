@@ -1,0 +1,124 @@
+package queuetest
+
+import (
+	"context"
+	"iter"
+	"time"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/backend"
+)
+
+// An Interceptor is a queue that hands every call to a function, with the method's
+// name. The function chooses whether, when and on which queue to make the call.
+type Interceptor func(ctx context.Context, method string, call func(backend.Queue) error) error
+
+// interceptValue intercepts a call that returns a value beside its error.
+func interceptValue[V any](ctx context.Context, f Interceptor, method string, call func(backend.Queue) (V, error)) (value V, err error) {
+	err = f(ctx, method, func(q backend.Queue) (err error) {
+		value, err = call(q)
+		return err
+	})
+	return value, err
+}
+
+// Submit implements [backend.Queue].
+func (f Interceptor) Submit(ctx context.Context, p payq.Payment) error {
+	return f(ctx, "Submit", func(q backend.Queue) error { return q.Submit(ctx, p) })
+}
+
+// SubmitBatch implements [backend.Queue].
+func (f Interceptor) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
+	return f(ctx, "SubmitBatch", func(q backend.Queue) error { return q.SubmitBatch(ctx, ps) })
+}
+
+// Receive implements [backend.Queue].
+func (f Interceptor) Receive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error) {
+	return interceptValue(ctx, f, "Receive", func(q backend.Queue) (payq.Message, error) { return q.Receive(ctx, opts...) })
+}
+
+// TryReceive implements [backend.Queue].
+func (f Interceptor) TryReceive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error) {
+	return interceptValue(ctx, f, "TryReceive", func(q backend.Queue) (payq.Message, error) { return q.TryReceive(ctx, opts...) })
+}
+
+// ReceiveBatch implements [backend.Queue].
+func (f Interceptor) ReceiveBatch(ctx context.Context, dst []payq.Message, opts ...payq.ReceiveOption) (int, error) {
+	return interceptValue(ctx, f, "ReceiveBatch", func(q backend.Queue) (int, error) { return q.ReceiveBatch(ctx, dst, opts...) })
+}
+
+// Ack implements [backend.Queue].
+func (f Interceptor) Ack(ctx context.Context, id string, r payq.Receipt) error {
+	return f(ctx, "Ack", func(q backend.Queue) error { return q.Ack(ctx, id, r) })
+}
+
+// AckBatch implements [backend.Queue].
+func (f Interceptor) AckBatch(ctx context.Context, ms []payq.Message) error {
+	return f(ctx, "AckBatch", func(q backend.Queue) error { return q.AckBatch(ctx, ms) })
+}
+
+// ChangeVisibility implements [backend.Queue].
+func (f Interceptor) ChangeVisibility(ctx context.Context, id string, r payq.Receipt, d time.Duration) error {
+	return f(ctx, "ChangeVisibility", func(q backend.Queue) error { return q.ChangeVisibility(ctx, id, r, d) })
+}
+
+// Nack implements [backend.Queue].
+func (f Interceptor) Nack(ctx context.Context, id string, r payq.Receipt, delay time.Duration, reason string) error {
+	return f(ctx, "Nack", func(q backend.Queue) error { return q.Nack(ctx, id, r, delay, reason) })
+}
+
+// Postpone implements [backend.Queue].
+func (f Interceptor) Postpone(ctx context.Context, id string, r payq.Receipt, delay time.Duration) error {
+	return f(ctx, "Postpone", func(q backend.Queue) error { return q.Postpone(ctx, id, r, delay) })
+}
+
+// Reject implements [backend.Queue].
+func (f Interceptor) Reject(ctx context.Context, id string, r payq.Receipt, reason string) error {
+	return f(ctx, "Reject", func(q backend.Queue) error { return q.Reject(ctx, id, r, reason) })
+}
+
+// Redrive implements [backend.Queue].
+func (f Interceptor) Redrive(ctx context.Context, id string) error {
+	return f(ctx, "Redrive", func(q backend.Queue) error { return q.Redrive(ctx, id) })
+}
+
+// Cancel implements [backend.Queue].
+func (f Interceptor) Cancel(ctx context.Context, id string) (payq.Status, error) {
+	return interceptValue(ctx, f, "Cancel", func(q backend.Queue) (payq.Status, error) { return q.Cancel(ctx, id) })
+}
+
+// CancelGroup implements [backend.Queue].
+func (f Interceptor) CancelGroup(ctx context.Context, group string) (int, error) {
+	return interceptValue(ctx, f, "CancelGroup", func(q backend.Queue) (int, error) { return q.CancelGroup(ctx, group) })
+}
+
+// Lookup implements [backend.Queue].
+func (f Interceptor) Lookup(ctx context.Context, id string) (payq.Status, error) {
+	return interceptValue(ctx, f, "Lookup", func(q backend.Queue) (payq.Status, error) { return q.Lookup(ctx, id) })
+}
+
+// Stats implements [backend.Queue].
+func (f Interceptor) Stats(ctx context.Context) (payq.Stats, error) {
+	return interceptValue(ctx, f, "Stats", func(q backend.Queue) (payq.Stats, error) { return q.Stats(ctx) })
+}
+
+// WaitIdle implements [backend.Queue].
+func (f Interceptor) WaitIdle(ctx context.Context) error {
+	return f(ctx, "WaitIdle", func(q backend.Queue) error { return q.WaitIdle(ctx) })
+}
+
+// List implements [backend.Queue]. A whole iteration is one call.
+func (f Interceptor) List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error] {
+	return func(yield func(payq.Status, error) bool) {
+		err := f(ctx, "List", func(q backend.Queue) error {
+			q.List(ctx, state)(yield)
+			return nil
+		})
+		if err != nil {
+			yield(payq.Status{}, err)
+		}
+	}
+}
+
+// Close implements [backend.Queue].
+func (f Interceptor) Close() error { return f(context.Background(), "Close", backend.Queue.Close) }
