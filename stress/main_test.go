@@ -135,7 +135,7 @@ func TestTheManualNamesEveryFlag(t *testing.T) {
 	code, help, _ := execute("-h")
 	require.Equal(t, harness.ExitPassed, code)
 	require.Contains(t, help, "\n  -ops ")
-	manual, err := os.ReadFile("../stress/README.md")
+	manual, err := os.ReadFile("README.md")
 	require.NoError(t, err)
 	for line := range strings.Lines(help) {
 		if strings.HasPrefix(line, "  -") {

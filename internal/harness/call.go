@@ -21,23 +21,23 @@ const (
 	closeQueue
 )
 
-// A request is work for a handle. Its fields are exported for gob.
+// A request asks a handle to make one call. Its fields are exported for gob.
 type request struct {
 	Seq      uint64
 	Kind     requestKind
-	Events   []history.Event // the arguments: one for each item, or one for a receive
+	Events   []history.Event // the call's arguments: one event for each item, or one for a receive
 	Payments []payq.Payment  // of a submit
-	Room     int             // the most payments that a receive may take
+	MaxItems int             // the most payments that a receive may take
 }
 
 type reply struct {
 	Seq        uint64
-	Events     []history.Event // the request's, answered; or one for each delivery
+	Events     []history.Event // the request's events with their outcomes, or one event for each delivery
 	Answered   bool            // a survey or a wait ran to its end
-	Unfinished int
-	Dead       []string
-	Leaked     string
-	Failure    string // an error that the queue should never have given
+	Unfinished int             // from a survey
+	Dead       []string        // from a survey
+	Leaked     string          // from closing: the stacks of goroutines that outlived the queue
+	Failure    string          // an error that the queue should never have given
 }
 
 // A clock gives the time since a run began.
@@ -50,11 +50,11 @@ type handle struct {
 	clock
 	spec   Spec
 	queue  Queue
-	census census
+	before goroutineSet
 }
 
 func openHandle(open Opener, spec Spec, c clock) (*handle, error) {
-	h := &handle{clock: c, spec: spec, census: takeCensus()}
+	h := &handle{clock: c, spec: spec, before: recordGoroutines()}
 	var err error
 	h.queue, err = open(spec)
 	return h, err
@@ -62,7 +62,7 @@ func openHandle(open Opener, spec Spec, c clock) (*handle, error) {
 
 func (h *handle) close() (leaked string, err error) {
 	err = h.queue.Close()
-	return h.census.newcomers(), err
+	return h.before.leakedSince(), err
 }
 
 func (h *handle) do(ctx context.Context, req request) reply {
@@ -73,8 +73,8 @@ func (h *handle) do(ctx context.Context, req request) reply {
 		err = h.survey(ctx, &rep)
 	case req.Kind == awaitIdle:
 		err = h.queue.WaitIdle(ctx)
-	case req.Room > 0:
-		rep.Events, err = h.receive(ctx, req.Events[0], req.Room)
+	case req.MaxItems > 0:
+		rep.Events, err = h.receive(ctx, req.Events[0], req.MaxItems)
 	default:
 		err = h.call(ctx, req)
 	}
@@ -99,18 +99,18 @@ func (h *handle) survey(ctx context.Context, rep *reply) error {
 	return err
 }
 
-func (h *handle) receive(ctx context.Context, e history.Event, room int) ([]history.Event, error) {
+func (h *handle) receive(ctx context.Context, e history.Event, maxItems int) ([]history.Event, error) {
 	var opts []payq.ReceiveOption
 	if e.Duration != h.spec.Visibility {
 		opts = append(opts, payq.WithVisibility(e.Duration))
 	}
-	messages, n := make([]payq.Message, room), 1
+	messages, n := make([]payq.Message, maxItems), 1
 	var err error
 	e.Start = h.now()
 	switch {
 	case e.Verb == history.TryReceive:
 		messages[0], err = h.queue.TryReceive(ctx, opts...)
-	case room == 1:
+	case maxItems == 1:
 		messages[0], err = h.queue.Receive(ctx, opts...)
 	default:
 		n, err = h.queue.ReceiveBatch(ctx, messages, opts...)
@@ -123,7 +123,8 @@ func (h *handle) receive(ctx context.Context, e history.Event, room int) ([]hist
 		e.Outcome = history.Abandoned
 		return []history.Event{e}, nil
 	}
-	if err = answer(&e, err); e.Outcome != history.OK {
+	err = setOutcome(&e, err)
+	if e.Outcome != history.OK {
 		return []history.Event{e}, err
 	}
 	events := make([]history.Event, n)
@@ -154,14 +155,14 @@ func (h *handle) call(ctx context.Context, req request) error {
 		if itemised {
 			err = batch.Errs[i]
 		}
-		if err := answer(e, err); err != nil {
+		if err := setOutcome(e, err); err != nil {
 			failure = err
 		}
 	}
 	return failure
 }
 
-// leasesOf parses the receipts that events present, if they do.
+// leasesOf parses the receipts in events. It returns nil for a call that takes none.
 func leasesOf(events []history.Event) ([]payq.Message, error) {
 	if events[0].Receipt == "" {
 		return nil, nil
@@ -245,8 +246,8 @@ var (
 	}
 )
 
-// answer sets the outcome of e. It returns err if that leaves the outcome unknown.
-func answer(e *history.Event, err error) error {
+// setOutcome sets the outcome of e. It returns err if that leaves the outcome unknown.
+func setOutcome(e *history.Event, err error) error {
 	if err == nil {
 		e.Outcome = history.OK
 		return nil

@@ -20,8 +20,8 @@ const (
 	chunkEvents = 1 << 14
 )
 
-// A client is one goroutine's view of a run. It logs to itself, so that
-// recording doesn't order calls that the queue would have let race.
+// A client is one goroutine that calls the queue. Each keeps its own log, because a
+// shared one would need a mutex, and that would put racing calls in order.
 type client struct {
 	*run
 	number int32
@@ -35,7 +35,7 @@ func (r *run) newClient(number int32) *client {
 
 // flush hands the client's log to the run.
 func (c *client) flush() {
-	c.keep(c.log)
+	c.addToHistory(c.log)
 	c.log = nil
 }
 
@@ -63,22 +63,23 @@ func (c *client) send(ctx context.Context, req request) reply {
 	for i := range rep.Events {
 		e := &rep.Events[i]
 		e.Process, e.Client = int32(process), c.number
-		// A database may have leased a payment to a receive that was given up,
-		// unless there was none left.
+		// A database may have leased a payment to a receive whose context ended, unless
+		// the queue was already drained.
 		if e.Outcome == history.Abandoned && c.target.Storage == Database && !c.drained.Load() {
 			e.Outcome = history.Unknown
 		}
 	}
-	c.tally(rep.Events)
-	if c.log = append(c.log, rep.Events...); len(c.log) >= chunkEvents {
+	c.countOperations(rep.Events)
+	c.log = append(c.log, rep.Events...)
+	if len(c.log) >= chunkEvents {
 		c.flush()
 	}
 	return rep
 }
 
-// insist makes a call until the outcome of each item is known, or the run is
+// callUntilAnswered makes a call until the outcome of each item is known, or the run is
 // stopped. The call itself is never canceled, since that would hide its outcome.
-func (c *client) insist(items ...history.Event) {
+func (c *client) callUntilAnswered(items ...history.Event) {
 	for {
 		items = c.send(context.Background(), request{Events: items}).Events
 		items = slices.DeleteFunc(items, func(e history.Event) bool { return e.Outcome != history.Unknown })
@@ -88,8 +89,8 @@ func (c *client) insist(items ...history.Event) {
 	}
 }
 
-// ask repeats a survey or a wait until it is answered, or ctx ends.
-func (c *client) ask(ctx context.Context, kind requestKind) reply {
+// askUntilAnswered repeats a survey or a wait until it is answered, or ctx ends.
+func (c *client) askUntilAnswered(ctx context.Context, kind requestKind) reply {
 	for {
 		if rep := c.send(ctx, request{Kind: kind}); rep.Answered || !pause(ctx, retryPause) {
 			return rep

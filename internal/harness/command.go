@@ -22,12 +22,12 @@ const (
 	ExitInterrupted = 130 // as a shell reports SIGINT
 )
 
-// quietStart keeps a short run's output to its report.
-const quietStart = time.Second
+// progressDelay is when progress is first shown, so that a short run prints only its report.
+const progressDelay = time.Second
 
-// signalEcho is how long further signals count as the first. timeout(1), for one,
-// sends each to the process and then to its group.
-const signalEcho = time.Second
+// repeatedSignalWindow is how long after the first signal further ones are ignored.
+// timeout(1), for example, sends its signal twice: to the process and to its group.
+const repeatedSignalWindow = time.Second
 
 // A Command is a program around [Run].
 type Command struct {
@@ -43,14 +43,14 @@ type Command struct {
 // Main runs the command with this process's arguments and signals, and exits.
 func (c Command) Main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, func() { time.AfterFunc(signalEcho, stop) }) // a later signal ends the process at once
+	context.AfterFunc(ctx, func() { time.AfterFunc(repeatedSignalWindow, stop) }) // a later signal ends the process at once
 	os.Exit(c.Execute(ctx, os.Args[1:], os.Stdout, os.Stderr))
 }
 
 // Execute runs the command and returns its exit code.
 func (c Command) Execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	flags := flag.NewFlagSet("stress", flag.ContinueOnError)
-	flags.SetOutput(io.Discard) // a mistake gets its cause, not the whole help
+	flags.SetOutput(io.Discard) // after a mistake, print only its cause
 	asJSON := flags.Bool("json", false, "print the report as JSON")
 	c.Config.Flags(flags)
 	c.Flags(flags)
@@ -157,10 +157,10 @@ type progressLine struct {
 }
 
 func (l *progressLine) show(p Progress) {
-	if p.Elapsed < quietStart {
+	if p.Elapsed < progressDelay {
 		return
 	}
-	text := fmt.Sprintf("%s: %s of %s operations, %v", p.Phase, grouped(p.Ops), grouped(l.goal), p.Elapsed.Truncate(time.Second))
+	text := fmt.Sprintf("%s: %s of %s operations, %v", p.Phase, withCommas(p.Ops), withCommas(l.goal), p.Elapsed.Truncate(time.Second))
 	l.width = max(l.width, len(text))
 	_, _ = fmt.Fprintf(l.out, "\r%-*s", l.width, text)
 }

@@ -39,10 +39,10 @@ func DefaultConfig() Config {
 
 // A setting is a numeric flag and its limits.
 type setting[T int | float64 | time.Duration] struct {
-	name        string
-	value       *T
-	least, most T
-	usage       string
+	name            string
+	value           *T
+	lowest, highest T
+	usage           string
 }
 
 func (c *Config) counts() []setting[int] {
@@ -127,7 +127,7 @@ func (c *Config) batchBytes() int64 {
 func checkAll[T int | float64 | time.Duration](settings []setting[T]) error {
 	var errs []error
 	for _, s := range settings {
-		errs = append(errs, CheckRange(s.name, *s.value, s.least, s.most))
+		errs = append(errs, CheckRange(s.name, *s.value, s.lowest, s.highest))
 	}
 	return errors.Join(errs...)
 }
@@ -138,9 +138,9 @@ type UsageError string
 func (e UsageError) Error() string { return string(e) }
 
 // CheckRange returns a [UsageError] unless a flag's value is within its limits.
-func CheckRange[T int | float64 | time.Duration](flagName string, value, least, most T) error {
-	if value >= least && value <= most { // NaN fails both
+func CheckRange[T int | float64 | time.Duration](flagName string, value, lowest, highest T) error {
+	if value >= lowest && value <= highest { // NaN fails both
 		return nil
 	}
-	return UsageError(fmt.Sprintf("-%s is %v, and must be from %v to %v", flagName, value, least, most))
+	return UsageError(fmt.Sprintf("-%s is %v, and must be from %v to %v", flagName, value, lowest, highest))
 }

@@ -7,8 +7,8 @@ import (
 	"github.com/payq/payq/internal/history"
 )
 
-// leastOpsPerFault keeps every fault under load, however many a short run has.
-const leastOpsPerFault = 100
+// minOpsPerFault keeps every fault under load, however many a short run has.
+const minOpsPerFault = 100
 
 // injectFaults does the target's kills and faults. The load lasts until it returns.
 func (c *client) injectFaults() {
@@ -35,7 +35,7 @@ func (c *client) injectFaults() {
 
 // awaitOps waits until the run has made n operations, and some since the call.
 func (c *client) awaitOps(n int64) bool {
-	for n = max(n, c.ops.Load()+leastOpsPerFault); c.ops.Load() < n; {
+	for n = max(n, c.ops.Load()+minOpsPerFault); c.ops.Load() < n; {
 		if !pause(c.ctx, shortPause) {
 			return false
 		}
@@ -44,13 +44,13 @@ func (c *client) awaitOps(n int64) bool {
 }
 
 func (c *client) killOne() error {
-	return c.hosts[c.random.IntN(len(c.hosts))].(*remote).replace(c.noteRestart)
+	return c.hosts[c.random.IntN(len(c.hosts))].(*remote).replace(c.recordRestart)
 }
 
-// noteRestart records that the queue has no owner at this instant.
-func (r *run) noteRestart() {
+// recordRestart records that the queue has no owner at this instant.
+func (r *run) recordRestart() {
 	if r.target.Storage == Journal {
 		now := r.now()
-		r.keep([]history.Event{{Verb: history.Restart, Outcome: history.OK, Start: now, End: now}})
+		r.addToHistory([]history.Event{{Verb: history.Restart, Outcome: history.OK, Start: now, End: now}})
 	}
 }

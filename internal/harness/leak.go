@@ -6,17 +6,18 @@ import (
 	"go.uber.org/goleak"
 )
 
-// leakPatience lets goroutines that are on their way out finish on a loaded machine.
-var leakPatience = 10 * time.Second
+// leakTimeout lets goroutines that are on their way out finish on a loaded machine.
+var leakTimeout = 10 * time.Second
 
-// A census is the goroutines that were alive at one moment.
-type census struct{ known goleak.Option }
+// A goroutineSet holds the goroutines that were alive at one moment.
+type goroutineSet struct{ known goleak.Option }
 
-func takeCensus() census { return census{goleak.IgnoreCurrent()} }
+func recordGoroutines() goroutineSet { return goroutineSet{goleak.IgnoreCurrent()} }
 
-// newcomers returns the stacks of goroutines that began since, and don't end.
-func (c census) newcomers() string {
-	deadline := time.Now().Add(leakPatience)
+// leakedSince returns the stacks of the goroutines that started after the set was
+// recorded and are still running after leakTimeout.
+func (c goroutineSet) leakedSince() string {
+	deadline := time.Now().Add(leakTimeout)
 	for {
 		err := goleak.Find(c.known) // which pauses between its own tries
 		if err == nil {

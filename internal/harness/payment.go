@@ -15,15 +15,15 @@ import (
 
 // A poison payment is known by its id, to consumers and to whoever reads a history.
 const (
-	soundPrefix  = "pay-"
-	poisonPrefix = "poison-"
+	healthyPrefix = "pay-"
+	poisonPrefix  = "poison-"
 )
 
 // payment returns the run's nth payment. It depends on nothing but n and the
 // Config, so any producer can repeat it.
 func (c *Config) payment(n int64) payq.Payment {
 	random := rand.New(rand.NewPCG(c.Seed, xxhash.Sum64String(strconv.FormatInt(n, 10))))
-	prefix := soundPrefix
+	prefix := healthyPrefix
 	if random.Float64() < c.PoisonRate {
 		prefix = poisonPrefix
 	}

@@ -24,8 +24,8 @@ type remote struct {
 	clock
 	spec Spec
 
-	// A call holds gate shared from before its start is read until after its end
-	// is. So no recorded call spans a restart, as the checker requires.
+	// A call holds gate for reading while it is timed, and a restart holds it for
+	// writing. So no recorded call spans a restart, which the checker relies on.
 	gate  sync.RWMutex
 	child *process
 }
@@ -45,7 +45,7 @@ func (r *remote) do(ctx context.Context, req request) reply {
 			e.Item, e.Outcome = int32(i), history.Unknown
 		}
 		if e.Deadline != 0 {
-			// The child began the call after start, so this errs on the early side.
+			// The child began the call after start, so the converted deadline is never too late.
 			e.Deadline += start - e.Start
 		}
 		e.Start, e.End = start, end
@@ -81,7 +81,7 @@ func (r *remote) close() (leaked string, err error) {
 	return rep.Leaked, r.child.exit // the race detector reports through the exit status
 }
 
-// A process is one life of a child.
+// A process is one child, from its start to its exit.
 type process struct {
 	cmd    *exec.Cmd
 	killed atomic.Bool

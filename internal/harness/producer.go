@@ -26,7 +26,7 @@ func (c *client) produce() {
 		c.submit(batch)
 		for range batch {
 			if c.chance(c.CancelRate) {
-				c.insist(history.Event{Verb: history.Cancel, ID: c.knownPayment().ID})
+				c.callUntilAnswered(history.Event{Verb: history.Cancel, ID: c.knownPayment().ID})
 			}
 		}
 	}
@@ -79,18 +79,19 @@ func (c *client) submit(batch []payq.Payment) {
 			}
 			again = append(again, batch[i])
 		}
-		if batch = again; len(batch) == 0 || !pause(c.ctx, wait) {
+		batch = again
+		if len(batch) == 0 || !pause(c.ctx, wait) {
 			return
 		}
 	}
 }
 
-// operate redrives or cancels dead letters, which would otherwise come to hold
-// every group. It ends with the load, so the last of them stay for the audit.
+// operate redrives or cancels dead letters, which would otherwise block every group
+// in time. It stops when the load does, so the last dead letters stay for the audit.
 func (c *client) operate() {
 	for c.loading() {
 		began := c.now()
-		rep := c.ask(c.ctx, survey)
+		rep := c.askUntilAnswered(c.ctx, survey)
 		took := c.now() - began
 		if rep.Answered {
 			// Calls of unknown outcome make the clients' own count drift.
@@ -101,7 +102,7 @@ func (c *client) operate() {
 			if c.oneIn(3) {
 				verb = history.Redrive
 			}
-			c.insist(history.Event{Verb: verb, ID: id})
+			c.callUntilAnswered(history.Event{Verb: verb, ID: id})
 		}
 		pause(c.ctx, min(max(4*took, 2*shortPause), 5*retryPause))
 	}

@@ -14,9 +14,9 @@ const reportFormat = 1
 // One bug can break a promise for every payment, and the first few show it.
 const violationsShown = 5
 
-// A fault must have happened if the run should have met it this often. Chance
-// alone then fails one run in e^30.
-const surelyHappens = 30
+// A run is inconclusive if it never met a fault that its rates should have produced
+// at least this often. That happens by chance in one run of e^30.
+const minExpectedFaults = 30
 
 // Verdict is a run's result in one word.
 type Verdict string
@@ -26,7 +26,7 @@ const (
 	Passed       Verdict = "pass"
 	Violated     Verdict = "violation"    // the history breaks a promise
 	Failed       Verdict = "error"        // the queue stalled, crashed or gave an error that it never should
-	Interrupted  Verdict = "interrupted"  // what ran was sound, and nothing was audited
+	Interrupted  Verdict = "interrupted"  // no violation was found, but nothing was audited
 	Inconclusive Verdict = "inconclusive" // a fault that was asked for never happened
 )
 
@@ -100,7 +100,7 @@ func (r *run) report(h *history.History, elapsed time.Duration, failure error) *
 
 // missingFaults names the faults that should have happened, and never did.
 func (c *Config) missingFaults(n history.Counts) []string {
-	sound := 1 - c.PoisonRate // poison payments meet no other fault
+	healthy := 1 - c.PoisonRate // poison payments meet no other fault
 	var missing []string
 	for _, fault := range []struct {
 		name  string
@@ -109,14 +109,14 @@ func (c *Config) missingFaults(n history.Counts) []string {
 	}{
 		{"duplicates", n.Duplicates, c.DuplicateRate},
 		{"conflicts", n.Conflicts, c.ConflictRate},
-		{"expiries", n.Expiries, sound * (c.CrashRate + c.LateAckRate/2)},
-		{"stale acks", n.StaleAcks, sound * c.LateAckRate},
-		{"heartbeats", n.Heartbeats, sound * c.HeartbeatRate},
-		{"nacks", n.Nacks, sound * c.NackRate},
+		{"expiries", n.Expiries, healthy * (c.CrashRate + c.LateAckRate/2)},
+		{"stale acks", n.StaleAcks, healthy * c.LateAckRate},
+		{"heartbeats", n.Heartbeats, healthy * c.HeartbeatRate},
+		{"nacks", n.Nacks, healthy * c.NackRate},
 		{"dead letters", n.DeadLetters, c.PoisonRate},
 	} {
 		// Payments that are canceled or left blocked may never have been delivered.
-		if fault.count == 0 && fault.rate*float64(min(n.Accepted, n.Deliveries)) >= surelyHappens {
+		if fault.count == 0 && fault.rate*float64(min(n.Accepted, n.Deliveries)) >= minExpectedFaults {
 			missing = append(missing, fault.name)
 		}
 	}

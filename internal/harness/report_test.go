@@ -23,15 +23,15 @@ func TestPercentilesCountEachAnsweredCallOnce(t *testing.T) {
 }
 
 func TestFiguresAreWrittenForPeople(t *testing.T) {
-	assert.Equal(t, "999", grouped(999))
-	assert.Equal(t, "1,002,030", grouped(1_002_030))
+	assert.Equal(t, "999", withCommas(999))
+	assert.Equal(t, "1,002,030", withCommas(1_002_030))
 	assert.Equal(t, "1.23ms", rounded(1_234_567).String())
 }
 
 func TestProgressWaitsForALongRunAndLeavesNothingBehind(t *testing.T) {
 	var out strings.Builder
 	line := progressLine{out: &out, goal: 2000}
-	line.show(Progress{"running", 10, quietStart - 1})
+	line.show(Progress{"running", 10, progressDelay - 1})
 	line.clear()
 	assert.Empty(t, out.String())
 

@@ -17,9 +17,9 @@ import (
 	"github.com/payq/payq/internal/history"
 )
 
-// basePatience is how long a run may stand still, beyond what its leases and
+// baseStallTimeout is how long a run may stand still, beyond what its leases and
 // delays explain. It is long because a slow machine is no violation.
-var basePatience = time.Minute
+var baseStallTimeout = time.Minute
 
 const (
 	tick     = 100 * time.Millisecond
@@ -46,15 +46,15 @@ type run struct {
 	ctx  context.Context // ends when the run is interrupted, stalls or fails
 	stop context.CancelCauseFunc
 
-	ops         atomic.Int64
-	advances    atomic.Int64 // answers that bring the end of the run closer
-	unfinished  atomic.Int64 // an estimate, which paces the producers
-	lastPayment atomic.Int64
-	injecting   atomic.Bool
-	drained     atomic.Bool
-	consuming   sync.WaitGroup // consumers, and the calls that they put off
-	clients     int32          // how many have been started
-	injected    map[string]int // belongs to injectFaults until the load ends
+	ops          atomic.Int64
+	progressMade atomic.Int64 // counts accepted, finished and audited payments, to detect a stall
+	unfinished   atomic.Int64 // an estimate, which paces the producers
+	lastPayment  atomic.Int64
+	injecting    atomic.Bool
+	drained      atomic.Bool
+	consuming    sync.WaitGroup // consumers, and the calls that they put off
+	clients      int32          // how many have been started
+	injected     map[string]int // belongs to injectFaults until the load ends
 
 	mu     sync.Mutex
 	chunks [][]history.Event
@@ -167,7 +167,7 @@ func (r *run) drive() {
 	r.start(&load, (*client).operate)
 	r.start(&load, (*client).injectFaults)
 	load.Wait()
-	r.drained.Store(r.newClient(0).ask(r.ctx, awaitIdle).Answered)
+	r.drained.Store(r.newClient(0).askUntilAnswered(r.ctx, awaitIdle).Answered)
 }
 
 // audit looks up every id that was ever offered. A journal is reopened first,
@@ -175,7 +175,7 @@ func (r *run) drive() {
 func (r *run) audit(h *history.History) error {
 	if r.target.Storage == Journal {
 		err := r.closeHosts(h)
-		r.noteRestart()
+		r.recordRestart()
 		if err = errors.Join(err, r.openHosts()); err != nil {
 			r.stop(fmt.Errorf("reopening the journal: %w", err))
 			return nil
@@ -187,12 +187,12 @@ func (r *run) audit(h *history.History) error {
 		for share := range slices.Chunk(ids, len(ids)/auditors+1) {
 			r.start(&group, func(c *client) {
 				for i := 0; i < len(share) && c.ctx.Err() == nil; i++ {
-					c.insist(history.Event{Verb: history.Lookup, ID: share[i]})
+					c.callUntilAnswered(history.Event{Verb: history.Lookup, ID: share[i]})
 				}
 			})
 		}
 		group.Wait()
-		h.Unfinished = r.newClient(0).ask(r.ctx, survey).Unfinished
+		h.Unfinished = r.newClient(0).askUntilAnswered(r.ctx, survey).Unfinished
 		h.Audited = r.ctx.Err() == nil
 	})
 }
@@ -219,8 +219,8 @@ func (r *run) supervise(phase string, work func()) error {
 	}()
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
-	// Ticks are counted in place of time, so a suspended process doesn't stall.
-	patience := basePatience + time.Duration(2*max(r.MaxDeliveries, poisonTries))*(r.Visibility+r.Delay)
+	// The timeout counts ticks and not time, so that a suspended process isn't taken for a stalled one.
+	patience := baseStallTimeout + time.Duration(2*max(r.MaxDeliveries, poisonTries))*(r.Visibility+r.Delay)
 	var seen int64
 	var still time.Duration
 	for {
@@ -230,10 +230,11 @@ func (r *run) supervise(phase string, work func()) error {
 		case <-ticker.C:
 		}
 		r.progress(Progress{phase, int(r.ops.Load()), r.now()})
-		if n := r.advances.Load(); n != seen {
+		if n := r.progressMade.Load(); n != seen {
 			seen, still = n, 0
 		}
-		if still += tick; still > patience+basePatience {
+		still += tick
+		if still > patience+baseStallTimeout {
 			var stacks strings.Builder
 			_ = pprof.Lookup("goroutine").WriteTo(&stacks, 1) // a Builder takes everything
 			return fmt.Errorf("%w, and calls don't return:\n%s", context.Cause(r.ctx), &stacks)
@@ -243,15 +244,15 @@ func (r *run) supervise(phase string, work func()) error {
 	}
 }
 
-func (r *run) keep(events []history.Event) {
+func (r *run) addToHistory(events []history.Event) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.chunks = append(r.chunks, events)
 }
 
-// tally counts one call's answers. Polls, retries and the audit are not
+// countOperations counts one call's answers. Polls, retries and the audit are not
 // operations, so a slow machine does as much real work as a fast one.
-func (r *run) tally(events []history.Event) {
+func (r *run) countOperations(events []history.Event) {
 	var ops, accepted, finished, audited int64
 	for i := range events {
 		e := &events[i]
@@ -272,7 +273,7 @@ func (r *run) tally(events []history.Event) {
 	}
 	r.ops.Add(ops)
 	if n := accepted + finished + audited; n > 0 {
-		r.advances.Add(n)
+		r.progressMade.Add(n)
 		r.unfinished.Add(accepted - finished)
 	}
 }

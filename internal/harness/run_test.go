@@ -143,7 +143,7 @@ func TestABugInTheQueueIsAViolation(t *testing.T) {
 }
 
 func TestAGoroutineThatOutlivesTheQueueIsAViolation(t *testing.T) {
-	shorten(t, &leakPatience, 0)
+	shorten(t, &leakTimeout, 0)
 	release := make(chan struct{})
 	defer close(release)
 	report := mustRun(t, short(), Target{Spec: Spec{Storage: Memory}, Open: func(spec Spec) (Queue, error) {
@@ -181,7 +181,7 @@ func TestAChildThatCannotOpenItsQueueGivesTheCause(t *testing.T) {
 }
 
 func TestAPaymentThatStallsTheDrainIsNamed(t *testing.T) {
-	shorten(t, &basePatience, 3*time.Second)
+	shorten(t, &baseStallTimeout, 3*time.Second)
 	var stuck atomic.Pointer[string]
 	cfg := short()
 	cfg.Ops, cfg.Groups, cfg.Consumers = 1000, 0, 1
@@ -202,7 +202,7 @@ func TestAPaymentThatStallsTheDrainIsNamed(t *testing.T) {
 }
 
 func TestACallThatNeverReturnsFailsTheRunWithItsStack(t *testing.T) {
-	shorten(t, &basePatience, 3*tick)
+	shorten(t, &baseStallTimeout, 3*tick)
 	release := make(chan struct{})
 	var hung Queue
 	var once sync.Once
@@ -270,7 +270,7 @@ func TestFaultsComeUnderLoadHoweverShortTheRun(t *testing.T) {
 	report := mustRun(t, cfg, target)
 	assert.Equal(t, 20, injected)
 	assert.Equal(t, map[string]int{"hiccups": 20}, report.Injected)
-	assert.GreaterOrEqual(t, report.Ops, 21*leastOpsPerFault)
+	assert.GreaterOrEqual(t, report.Ops, 21*minOpsPerFault)
 }
 
 func TestTheSeedFixesThePayments(t *testing.T) {

@@ -62,7 +62,8 @@ type Target struct {
 	Faults []Fault
 }
 
-// A Fault is harm done from outside the queue. Faults and kills come one at a
+// A Fault is a failure caused from outside the queue, such as a cut connection.
+// Faults and kills come one at a
 // time, in a seeded order, spread evenly over the run's operations.
 type Fault struct {
 	Name   string // a plural, for the report
@@ -70,8 +71,8 @@ type Fault struct {
 	Inject func() error // returns once the queue can be reached again
 }
 
-// slack is how far the queue's clock may be from the history's. Stored times
-// pass through the wall clock, which is matched to the monotonic one only roughly.
+// slack is how far the queue's clock may differ from the history's. A stored time
+// is converted to the wall clock and back, and those conversions aren't exact.
 func (t *Target) slack() time.Duration {
 	if t.Storage == Database || t.Kills > 0 {
 		return 5 * time.Millisecond

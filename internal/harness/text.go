@@ -15,7 +15,7 @@ func (r *Report) String() string {
 	fmt.Fprintf(&b, "%s: %s\n\n", strings.ToUpper(string(r.Verdict)), r.headline())
 	row := func(label, format string, counts ...int) {
 		for _, n := range counts {
-			format = strings.Replace(format, "#", grouped(n), 1)
+			format = strings.Replace(format, "#", withCommas(n), 1)
 		}
 		fmt.Fprintf(&b, "%-9s %s\n", label, format)
 	}
@@ -29,7 +29,7 @@ func (r *Report) String() string {
 	if len(r.Injected) > 0 || n.Unknown > 0 {
 		var harm string
 		for _, name := range slices.Sorted(maps.Keys(r.Injected)) {
-			harm += name + ": " + grouped(r.Injected[name]) + ", "
+			harm += name + ": " + withCommas(r.Injected[name]) + ", "
 		}
 		row("injected", harm+"unknown outcomes: #", n.Unknown)
 	}
@@ -37,7 +37,7 @@ func (r *Report) String() string {
 	const columns = "%-11s %10s %9s %9s %9s\n"
 	fmt.Fprintf(&b, "\n"+columns, "verb", "calls", "p50", "p99", "p99.9")
 	for _, l := range r.Latencies {
-		fmt.Fprintf(&b, columns, l.Verb, grouped(l.Calls), rounded(l.P50), rounded(l.P99), rounded(l.P999))
+		fmt.Fprintf(&b, columns, l.Verb, withCommas(l.Calls), rounded(l.P50), rounded(l.P99), rounded(l.P999))
 	}
 	for _, v := range r.Violations {
 		fmt.Fprintf(&b, "\n%s: %s\n", v.Property, v.Detail)
@@ -57,7 +57,7 @@ func (r *Report) headline() string {
 		return "no payment was lost, accepted twice or acknowledged twice"
 	case Violated:
 		return fmt.Sprintf("%s found, %d shown below; run this workload again with -seed %d",
-			grouped(r.ViolationCount), len(r.Violations), r.Seed)
+			withCommas(r.ViolationCount), len(r.Violations), r.Seed)
 	case Interrupted:
 		return "no violation so far, but the queue was not drained and audited"
 	case Inconclusive:
@@ -67,12 +67,12 @@ func (r *Report) headline() string {
 	}
 }
 
-// grouped writes a count with commas between the thousands.
-func grouped(n int) string {
+// withCommas writes a count with commas between the thousands.
+func withCommas(n int) string {
 	if n < 1000 {
 		return strconv.Itoa(n)
 	}
-	return fmt.Sprintf("%s,%03d", grouped(n/1000), n%1000)
+	return fmt.Sprintf("%s,%03d", withCommas(n/1000), n%1000)
 }
 
 // rounded keeps three significant digits.

@@ -65,26 +65,26 @@ func (c *checker) checkAudit() {
 
 func (c *checker) checkEnd(p *payment) {
 	if p.audit == nil || p.audit.Outcome != OK {
-		c.blame(NothingLost, p, "an accepted payment is gone")
+		c.report(NothingLost, p, "an accepted payment is gone")
 		return
 	}
 	state := p.audit.State
 	if want := p.confirmedFinish(); want != 0 {
 		if state != want {
-			c.blame(FinishedOnce, p, "the payment was %s, and is now %s", want, state)
+			c.report(FinishedOnce, p, "the payment was %s, and is now %s", want, state)
 		}
 		return
 	}
 	switch {
 	case state == Completed || state == Canceled:
 		if !slices.ContainsFunc(p.finishers(), func(e *Event) bool { return finishedBy(e) == state }) {
-			c.blame(NothingLost, p, "the payment is %s, and no call made it so", state)
+			c.report(NothingLost, p, "the payment is %s, and no call made it so", state)
 		}
 	case state == Dead:
 		if !c.mayBeDead(p) {
-			c.blame(DeadLetters, p, "the payment is dead, without a rejection or a last delivery")
+			c.report(DeadLetters, p, "the payment is dead, without a rejection or a last delivery")
 		}
 	case state != Blocked || p.accept.Group == "":
-		c.blame(NothingLeft, p, "the payment is still %s after the drain", state)
+		c.report(NothingLeft, p, "the payment is still %s after the drain", state)
 	}
 }

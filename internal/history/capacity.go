@@ -13,7 +13,7 @@ func (c *checker) checkCapacity() {
 		if p.accept != nil {
 			mayEnter, entered = append(mayEnter, p.accept.Start), append(entered, p.acceptedBy)
 			mayLeave, left = append(mayLeave, p.finishFrom), append(left, p.finishBy)
-		} else if p.audit == nil && slices.ContainsFunc(p.submits, (*Event).possible) {
+		} else if p.audit == nil && slices.ContainsFunc(p.submits, (*Event).mayHaveWorked) {
 			// Nothing shows whether a submit of unknown outcome took up room.
 			mayEnter = append(mayEnter, slices.MinFunc(p.submits, byStart).Start)
 		}
@@ -27,15 +27,15 @@ func (c *checker) checkCapacity() {
 				continue
 			}
 			if held := countBefore(entered, p.acceptedBy+1) - countBefore(mayLeave, p.acceptedBy+1); held > c.Capacity {
-				c.blame(ExactCapacity, p, "the queue held at least %d payments, with a capacity of %d", held, c.Capacity)
+				c.report(ExactCapacity, p, "the queue held at least %d payments, with a capacity of %d", held, c.Capacity)
 			}
 		}
 	}
 	for _, e := range c.refusals {
 		if c.Capacity == 0 {
-			c.blame(ExactCapacity, c.byID[e.ID], "a queue without a capacity was full")
+			c.report(ExactCapacity, c.byID[e.ID], "a queue without a capacity was full")
 		} else if held := countBefore(mayEnter, e.End+1) - countBefore(left, e.Start); held < c.Capacity {
-			c.blame(ExactCapacity, c.byID[e.ID], "the queue was full with at most %d payments, of a capacity of %d", held, c.Capacity)
+			c.report(ExactCapacity, c.byID[e.ID], "the queue was full with at most %d payments, of a capacity of %d", held, c.Capacity)
 		}
 	}
 }

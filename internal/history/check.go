@@ -71,18 +71,18 @@ type checker struct {
 	*History
 	Result
 
-	payments []*payment // in order of first mention, so that results repeat
-	byID     map[string]*payment
-	restarts []time.Duration // sorted
-	unseen   reach           // receives of unknown outcome, which may have leased anything
-	receives []*Event        // those that delivered, or found the queue empty
-	refusals []*Event        // submits that found it full
-	ready    map[int8]*reach // by priority, spans in which a payment was certainly ready
+	payments     []*payment // in order of first mention, so that results are deterministic
+	byID         map[string]*payment
+	restarts     []time.Duration     // sorted
+	lostReceives spanIndex           // receives of unknown outcome, which may have leased anything
+	receives     []*Event            // those that delivered, or found the queue empty
+	refusals     []*Event            // submits that found it full
+	ready        map[int8]*spanIndex // by priority, spans in which a payment was certainly ready
 }
 
 // Check judges h, and leaves it unchanged.
 func Check(h *History) Result {
-	c := &checker{History: h, byID: map[string]*payment{}, ready: map[int8]*reach{}}
+	c := &checker{History: h, byID: map[string]*payment{}, ready: map[int8]*spanIndex{}}
 	c.index()
 	for _, p := range c.payments {
 		c.checkAcceptance(p)
@@ -100,7 +100,7 @@ func Check(h *History) Result {
 	return c.Result
 }
 
-// index files each event under its payment.
+// index sorts the events by payment.
 func (c *checker) index() {
 	for i := range c.Events {
 		if e := &c.Events[i]; e.Verb == Restart {
@@ -135,20 +135,20 @@ func (c *checker) index() {
 			}
 		}
 	}
-	c.unseen.seal()
+	c.lostReceives.build()
 }
 
 func (c *checker) indexReceive(e *Event, issued map[string]*Event) {
 	switch e.Outcome {
 	case Unknown:
-		c.unseen.add(span{from: e.Start, to: c.end(e)})
+		c.lostReceives.add(span{from: e.Start, to: c.latestEffect(e)})
 	case Empty:
 		c.receives = append(c.receives, e)
 	case OK:
 		c.receives = append(c.receives, e)
 		p := c.payment(e.ID)
 		if first, again := issued[e.Receipt]; again {
-			c.blamePair(UniqueReceipt, c.payment(first.ID), p, "receipt %s was issued twice", e.Receipt)
+			c.reportPair(UniqueReceipt, c.payment(first.ID), p, "receipt %s was issued twice", e.Receipt)
 		}
 		issued[e.Receipt] = e
 		p.leases = append(p.leases, &lease{grant: e})
@@ -191,34 +191,34 @@ func (c *checker) payment(id string) *payment {
 	return p
 }
 
-// end returns the latest instant at which e can have taken effect.
-func (c *checker) end(e *Event) time.Duration {
+// latestEffect returns the latest instant at which e can have taken effect.
+func (c *checker) latestEffect(e *Event) time.Duration {
 	if e.Outcome == Unknown {
-		return c.restartFrom(e.Start + 1)
+		return c.nextRestart(e.Start + 1)
 	}
 	return e.End
 }
 
-// restartFrom returns the first restart at or after t, or never.
-func (c *checker) restartFrom(t time.Duration) time.Duration {
+// nextRestart returns the first restart at or after t, or never.
+func (c *checker) nextRestart(t time.Duration) time.Duration {
 	if i, _ := slices.BinarySearch(c.restarts, t); i < len(c.restarts) {
 		return c.restarts[i]
 	}
 	return never
 }
 
-// unseenLease reports whether a lease that nobody was told of can have begun
+// mayHaveUnseenLease reports whether a lease that nobody was told of can have begun
 // between from and to.
-func (c *checker) unseenLease(from, to time.Duration) bool {
-	s, ok := c.unseen.furthestBefore(to + 1)
+func (c *checker) mayHaveUnseenLease(from, to time.Duration) bool {
+	s, ok := c.lostReceives.latestEnding(to + 1)
 	return ok && s.to >= from
 }
 
-func (c *checker) blame(broken Property, p *payment, format string, args ...any) {
-	c.blamePair(broken, p, p, format, args...)
+func (c *checker) report(broken Property, p *payment, format string, args ...any) {
+	c.reportPair(broken, p, p, format, args...)
 }
 
-func (c *checker) blamePair(broken Property, a, b *payment, format string, args ...any) {
+func (c *checker) reportPair(broken Property, a, b *payment, format string, args ...any) {
 	ids := slices.Compact([]string{a.id, b.id})
 	c.Violations = append(c.Violations, Violation{broken, ids, fmt.Sprintf(format, args...)})
 }

@@ -8,13 +8,13 @@ import (
 // mayDie reports whether the end of l can have made its payment a dead letter.
 func (c *checker) mayDie(l *lease) bool {
 	last := c.MaxDeliveries > 0 && int(l.grant.Deliveries) >= c.MaxDeliveries
-	return l.mayHaveEndedBy(Reject) || last && !l.did(Postpone) && !l.did(Ack)
+	return l.mayHaveEndedBy(Reject) || last && !l.succeeded(Postpone) && !l.succeeded(Ack)
 }
 
 // mayBeRedriven reports whether p can have been redriven between from and to.
 func (c *checker) mayBeRedriven(p *payment, from, to time.Duration) bool {
 	return slices.ContainsFunc(p.commands, func(e *Event) bool {
-		return e.Verb == Redrive && e.possible() && e.Start <= to && c.end(e) >= from
+		return e.Verb == Redrive && e.mayHaveWorked() && e.Start <= to && c.latestEffect(e) >= from
 	})
 }
 
@@ -25,10 +25,10 @@ func (c *checker) countsAfter(p *payment, l *lease, to time.Duration) []int32 {
 	if l.mayHaveEndedBy(Postpone) {
 		counts = append(counts, l.grant.Deliveries-1)
 	}
-	if !l.did(Postpone) && !l.did(Reject) {
+	if !l.succeeded(Postpone) && !l.succeeded(Reject) {
 		counts = append(counts, l.grant.Deliveries)
 	}
-	if c.mayBeRedriven(p, l.grant.Start, to) && (c.mayDie(l) || c.unseenLease(l.grant.Start, to)) {
+	if c.mayBeRedriven(p, l.grant.Start, to) && (c.mayDie(l) || c.mayHaveUnseenLease(l.grant.Start, to)) {
 		counts = append(counts, 0)
 	}
 	return counts
@@ -45,18 +45,18 @@ func (c *checker) checkDeliveryCounts(p *payment) {
 		if i > 0 {
 			before, since = c.countsAfter(p, p.leases[i-1], g.End), p.leases[i-1].grant.Start
 		}
-		unseen := c.unseenLease(since, g.End)
+		unseen := c.mayHaveUnseenLease(since, g.End)
 		switch {
 		case c.MaxDeliveries > 0 && int(g.Deliveries) > c.MaxDeliveries:
-			c.blame(DeadLetters, p, "delivery %d is past the limit of %d", g.Deliveries, c.MaxDeliveries)
+			c.report(DeadLetters, p, "delivery %d is past the limit of %d", g.Deliveries, c.MaxDeliveries)
 		case len(before) == 0:
-			c.blame(DeadLetters, p, "a rejected payment was delivered without a redrive")
+			c.report(DeadLetters, p, "a rejected payment was delivered without a redrive")
 		case !slices.ContainsFunc(before, func(n int32) bool { return g.Deliveries == n+1 || unseen && g.Deliveries > n }):
-			c.blame(DeadLetters, p, "a delivery was numbered %d, where %d was due", g.Deliveries, before[0]+1)
+			c.report(DeadLetters, p, "a delivery was numbered %d, where %d was due", g.Deliveries, before[0]+1)
 		case i > 0 && !g.Redelivered:
-			c.blame(DeadLetters, p, "a redelivery wasn't marked as one")
-		case i == 0 && g.Redelivered && !unseen && c.restartFrom(since) > g.End:
-			c.blame(DeadLetters, p, "a first delivery was marked as a redelivery")
+			c.report(DeadLetters, p, "a redelivery wasn't marked as one")
+		case i == 0 && g.Redelivered && !unseen && c.nextRestart(since) > g.End:
+			c.report(DeadLetters, p, "a first delivery was marked as a redelivery")
 		}
 		if c.mayDie(l) {
 			deaths++
@@ -64,9 +64,10 @@ func (c *checker) checkDeliveryCounts(p *payment) {
 	}
 
 	for _, e := range p.commands {
-		if e.Verb == Redrive && e.Outcome == OK && !c.unseenLease(p.accept.Start, e.End) {
-			if deaths--; deaths < 0 {
-				c.blame(DeadLetters, p, "a payment that wasn't dead was redriven")
+		if e.Verb == Redrive && e.Outcome == OK && !c.mayHaveUnseenLease(p.accept.Start, e.End) {
+			deaths--
+			if deaths < 0 {
+				c.report(DeadLetters, p, "a payment that wasn't dead was redriven")
 			}
 		}
 	}
@@ -75,10 +76,10 @@ func (c *checker) checkDeliveryCounts(p *payment) {
 // mayBeDead reports whether anything explains the audit's finding p dead.
 func (c *checker) mayBeDead(p *payment) bool {
 	if len(p.leases) == 0 {
-		return c.MaxDeliveries > 0 && c.unseenLease(p.accept.Start, p.audit.End)
+		return c.MaxDeliveries > 0 && c.mayHaveUnseenLease(p.accept.Start, p.audit.End)
 	}
 	last := p.leases[len(p.leases)-1]
-	if c.MaxDeliveries > 0 && c.unseenLease(last.grant.Start, p.audit.End) {
+	if c.MaxDeliveries > 0 && c.mayHaveUnseenLease(last.grant.Start, p.audit.End) {
 		return true
 	}
 	return c.mayDie(last) && !slices.ContainsFunc(p.commands, func(e *Event) bool {

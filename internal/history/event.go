@@ -17,8 +17,8 @@ import (
 // Verb names a call.
 type Verb uint8
 
-// The verbs. Restart is no call: it marks an instant between one owner of a
-// queue stopping and the next starting, which ends every lease. Lookup is the
+// The verbs. Restart is not a call. It marks an instant after one owner of a queue
+// has stopped and before the next starts, and it ends every lease. Lookup is the
 // audit of a payment once the queue has been drained.
 const (
 	Submit Verb = iota + 1
@@ -154,8 +154,8 @@ func field[T comparable](b *strings.Builder, label string, value T) {
 	}
 }
 
-// possible reports whether the call took effect, or may have.
-func (e *Event) possible() bool { return e.Outcome == OK || e.Outcome == Unknown }
+// mayHaveWorked reports whether the call took effect, or may have.
+func (e *Event) mayHaveWorked() bool { return e.Outcome == OK || e.Outcome == Unknown }
 
 // History is a whole run against a queue that began empty and forgets no id.
 type History struct {

@@ -6,7 +6,7 @@ import (
 	"slices"
 )
 
-// groups returns each group's accepted payments, in an order that repeats.
+// groups returns each group's accepted payments, in a deterministic order.
 func (c *checker) groups() [][]*payment {
 	byName := map[string][]*payment{}
 	for _, p := range c.payments {
@@ -27,7 +27,7 @@ func (c *checker) checkGroups() {
 		c.checkNoPassing(members)
 		c.checkClientOrder(members)
 		c.checkHeldByDead(members)
-		c.noteReadyHeads(members)
+		c.recordReadyHeads(members)
 	}
 }
 
@@ -45,29 +45,30 @@ func (c *checker) checkOneAtATime(members []*payment) {
 		switch {
 		case a == b:
 		case first.Generation == second.Generation || second.End < first.Start:
-			c.blamePair(Fencing, a, b, "the generation didn't rise within group %s", first.Group)
+			c.reportPair(Fencing, a, b, "the generation didn't rise within group %s", first.Group)
 		case second.End < a.finishFrom || !a.lastReceiptIs(first.Receipt):
-			c.blamePair(GroupOrder, a, b, "%s was delivered before %s, of the same group, was finished", b.id, a.id)
+			c.reportPair(GroupOrder, a, b, "%s was delivered before %s, of the same group, was finished", b.id, a.id)
 		}
 	}
 }
 
-// checkNoPassing orders payments by submits that didn't overlap.
+// checkNoPassing checks that no payment was delivered before one whose submit had
+// returned before its own began.
 func (c *checker) checkNoPassing(members []*payment) {
-	var held reach
+	var held spanIndex
 	for _, p := range members {
 		held.add(span{p.acceptedBy, p.finishFrom, p})
 	}
-	held.seal()
+	held.build()
 	for _, p := range members {
-		if ahead, ok := held.furthestBefore(p.accept.Start); ok && ahead.of != p {
-			c.checkBehind(ahead.of, p)
+		if ahead, ok := held.latestEnding(p.accept.Start); ok && ahead.of != p {
+			c.checkStaysBehind(ahead.of, p)
 		}
 	}
 }
 
-// checkClientOrder orders the payments of one client, which the clock can't do
-// for the items of a batch.
+// checkClientOrder does the same for the payments of one client. The items of a batch
+// share their start and end, so only their position gives their order.
 func (c *checker) checkClientOrder(members []*payment) {
 	confirmed := slices.DeleteFunc(slices.Clone(members), func(p *payment) bool { return p.accept.Outcome != OK })
 	slices.SortFunc(confirmed, func(a, b *payment) int { return cmp.Compare(a.position, b.position) })
@@ -76,7 +77,7 @@ func (c *checker) checkClientOrder(members []*payment) {
 		client := [2]int32{p.accept.Process, p.accept.Client}
 		ahead := lastToFinish[client]
 		if ahead != nil && ahead.acceptedBy >= p.accept.Start {
-			c.checkBehind(ahead, p)
+			c.checkStaysBehind(ahead, p)
 		}
 		if ahead == nil || p.finishFrom > ahead.finishFrom {
 			lastToFinish[client] = p
@@ -84,26 +85,27 @@ func (c *checker) checkClientOrder(members []*payment) {
 	}
 }
 
-func (c *checker) checkBehind(ahead, p *payment) {
+func (c *checker) checkStaysBehind(ahead, p *payment) {
 	if len(p.leases) > 0 && p.leases[0].grant.End < ahead.finishFrom {
-		c.blamePair(GroupOrder, ahead, p, "%s passed %s, which was submitted to the same group before it", p.id, ahead.id)
+		c.reportPair(GroupOrder, ahead, p, "%s passed %s, which was submitted to the same group before it", p.id, ahead.id)
 	}
 }
 
-// checkHeldByDead allows a drained group one dead payment, and others behind it.
+// checkHeldByDead checks that a drained group has at most one dead payment, and that
+// every blocked payment is behind it.
 func (c *checker) checkHeldByDead(members []*payment) {
 	var dead *payment
 	for _, p := range members {
 		if p.endedAs(Dead) {
 			if dead != nil {
-				c.blamePair(GroupOrder, dead, p, "group %s has two dead payments", p.accept.Group)
+				c.reportPair(GroupOrder, dead, p, "group %s has two dead payments", p.accept.Group)
 			}
 			dead = p
 		}
 	}
 	for _, p := range members {
 		if p.endedAs(Blocked) && (dead == nil || p.acceptedBy < dead.accept.Start) {
-			c.blame(NothingLeft, p, "the payment is still blocked, with no dead payment ahead of it")
+			c.report(NothingLeft, p, "the payment is still blocked, with no dead payment ahead of it")
 		}
 	}
 }

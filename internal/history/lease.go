@@ -16,8 +16,8 @@ func byGeneration(a, b *lease) int {
 	return cmp.Or(cmp.Compare(a.grant.Generation, b.grant.Generation), byStart(a.grant, b.grant))
 }
 
-// did reports whether a call of verb succeeded on the lease.
-func (l *lease) did(verb Verb) bool {
+// succeeded reports whether a call of verb succeeded on the lease.
+func (l *lease) succeeded(verb Verb) bool {
 	return slices.ContainsFunc(l.uses, func(e *Event) bool { return e.Verb == verb && e.Outcome == OK })
 }
 
@@ -43,15 +43,15 @@ func (l *lease) settlement() *Event {
 func (l *lease) settledFrom() time.Duration {
 	from := never
 	for _, e := range l.uses {
-		if e.Verb != Extend && e.possible() {
+		if e.Verb != Extend && e.mayHaveWorked() {
 			from = min(from, e.Start)
 		}
 	}
 	return from
 }
 
-// afterAll stands for a call made once every other has returned.
-var afterAll = &Event{Start: never, End: never}
+// callAfterAllOthers stands for a call made once every other has returned.
+var callAfterAllOthers = &Event{Start: never, End: never}
 
 // deadline bounds the deadline that the call at can have met. The grant and each
 // extension set one, and any of them may be in force unless a later extension
@@ -69,8 +69,8 @@ func (c *checker) deadline(l *lease, at *Event) (earliest, latest time.Duration)
 		earliest, latest = max(g.Start+g.Duration, g.Deadline), g.End+g.Duration
 	}
 	for _, e := range l.uses {
-		if e != at && e.Verb == Extend && e.possible() && e.Start <= at.End && c.end(e) >= replacedFrom {
-			earliest, latest = min(earliest, e.Start+e.Duration), max(latest, c.end(e)+e.Duration)
+		if e != at && e.Verb == Extend && e.mayHaveWorked() && e.Start <= at.End && c.latestEffect(e) >= replacedFrom {
+			earliest, latest = min(earliest, e.Start+e.Duration), max(latest, c.latestEffect(e)+e.Duration)
 		}
 	}
 	return earliest - c.Slack, latest + c.Slack
@@ -81,8 +81,8 @@ func (c *checker) earliestEnd(l *lease) time.Duration {
 	if settled := l.settlement(); settled != nil {
 		return settled.Start
 	}
-	deadline, _ := c.deadline(l, afterAll)
-	return min(deadline, l.settledFrom(), c.restartFrom(l.grant.End))
+	deadline, _ := c.deadline(l, callAfterAllOthers)
+	return min(deadline, l.settledFrom(), c.nextRestart(l.grant.End))
 }
 
 func (c *checker) checkLeases(p *payment) {
@@ -95,7 +95,7 @@ func (c *checker) checkLeases(p *payment) {
 			c.checkSuccession(p, l, next)
 		}
 		if l.grant.Deadline > l.grant.End+l.grant.Duration+c.Slack {
-			c.blame(LiveHonoured, p, "a receive gave a deadline beyond the end of its lease")
+			c.report(LiveHonoured, p, "a receive gave a deadline beyond the end of its lease")
 		}
 		for _, e := range l.uses {
 			c.checkUse(p, l, next, e)
@@ -110,7 +110,7 @@ func (c *checker) checkLeases(p *payment) {
 	}
 	if p.accept != nil && len(p.leases) > 0 && p.accept.Duration > 0 &&
 		p.leases[0].grant.End+c.Slack < p.accept.Start+p.accept.Duration {
-		c.blame(DelayKept, p, "the payment was delivered before its delay of %v had passed", p.accept.Duration)
+		c.report(DelayKept, p, "the payment was delivered before its delay of %v had passed", p.accept.Duration)
 	}
 }
 
@@ -123,31 +123,31 @@ func (c *checker) attachUses(p *payment) {
 		if l := byReceipt[e.Receipt]; l != nil {
 			l.uses = append(l.uses, e)
 		} else if e.Outcome == OK {
-			c.blame(StaleRefused, p, "%s succeeded with a receipt that was never issued for this payment", e.Verb)
+			c.report(StaleRefused, p, "%s succeeded with a receipt that was never issued for this payment", e.Verb)
 		}
 	}
 }
 
 func (c *checker) checkSuccession(p *payment, l, next *lease) {
 	if l.grant.Generation == next.grant.Generation || next.grant.End < l.grant.Start {
-		c.blame(Fencing, p, "the generation didn't rise from one delivery to the next")
+		c.report(Fencing, p, "the generation didn't rise from one delivery to the next")
 		return
 	}
 	settled := l.settlement()
 	switch {
 	case next.grant.End < c.earliestEnd(l):
-		c.blame(ExclusiveLease, p, "the payment was delivered while an earlier lease was live")
+		c.report(ExclusiveLease, p, "the payment was delivered while an earlier lease was live")
 	case settled != nil && settled.Duration > 0 && !c.mayDie(l) &&
 		next.grant.End+c.Slack < settled.Start+settled.Duration:
-		c.blame(DelayKept, p, "the payment was delivered before its %s's delay of %v had passed", settled.Verb, settled.Duration)
+		c.report(DelayKept, p, "the payment was delivered before its %s's delay of %v had passed", settled.Verb, settled.Duration)
 	}
 }
 
 func (c *checker) checkUse(p *payment, l, next *lease, e *Event) {
 	earliest, latest := c.deadline(l, e)
 	if e.Outcome == Stale {
-		if e.Start >= l.grant.End && e.End < min(earliest, l.settledFrom(), c.restartFrom(l.grant.End)) {
-			c.blame(LiveHonoured, p, "%s was refused although its lease was live", e.Verb)
+		if e.Start >= l.grant.End && e.End < min(earliest, l.settledFrom(), c.nextRestart(l.grant.End)) {
+			c.report(LiveHonoured, p, "%s was refused although its lease was live", e.Verb)
 		}
 		return
 	}
@@ -157,13 +157,13 @@ func (c *checker) checkUse(p *payment, l, next *lease, e *Event) {
 	settled := l.settlement()
 	switch {
 	case settled != nil && settled != e && (e.Verb != Extend || settled.End < e.Start):
-		c.blame(StaleRefused, p, "%s succeeded with a receipt that %s had used", e.Verb, settled.Verb)
+		c.report(StaleRefused, p, "%s succeeded with a receipt that %s had used", e.Verb, settled.Verb)
 	case next != nil && next.grant.End < e.Start:
-		c.blame(StaleRefused, p, "%s succeeded after the payment had been delivered again", e.Verb)
-	case c.restartFrom(l.grant.End+1) < e.Start:
-		c.blame(StaleRefused, p, "%s succeeded with a receipt from before a restart", e.Verb)
+		c.report(StaleRefused, p, "%s succeeded after the payment had been delivered again", e.Verb)
+	case c.nextRestart(l.grant.End+1) < e.Start:
+		c.report(StaleRefused, p, "%s succeeded with a receipt from before a restart", e.Verb)
 	case latest < e.Start:
-		c.blame(StaleRefused, p, "%s succeeded at least %v after its lease had run out", e.Verb, e.Start-latest)
+		c.report(StaleRefused, p, "%s succeeded at least %v after its lease had run out", e.Verb, e.Start-latest)
 	}
 }
 
@@ -173,7 +173,7 @@ func (c *checker) expired(p *payment, l, next *lease) bool {
 	if l.settledFrom() != never {
 		return false
 	}
-	restart := c.restartFrom(l.grant.End)
+	restart := c.nextRestart(l.grant.End)
 	return next != nil && next.grant.End < restart ||
 		p.audit != nil && p.audit.State == Dead && p.audit.End < restart ||
 		slices.ContainsFunc(l.uses, func(e *Event) bool { return e.Outcome == Stale && e.End < restart })

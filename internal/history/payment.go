@@ -78,7 +78,7 @@ func (c *checker) acceptedSubmit(p *payment, sightings []*Event) *Event {
 			unknown = append(unknown, e)
 		case e.Outcome != OK:
 		case confirmed != nil:
-			c.blame(AcceptedOnce, p, "the id was accepted twice")
+			c.report(AcceptedOnce, p, "the id was accepted twice")
 		default:
 			confirmed = e
 		}
@@ -103,7 +103,7 @@ func (c *checker) checkAcceptance(p *payment) {
 	p.accept, p.acceptedBy = c.acceptedSubmit(p, sightings), never
 	if p.accept == nil {
 		if len(sightings) > 0 {
-			c.blame(AcceptedOnce, p, "the queue knew an id that it never accepted")
+			c.report(AcceptedOnce, p, "the queue knew an id that it never accepted")
 		}
 		return
 	}
@@ -114,17 +114,17 @@ func (c *checker) checkAcceptance(p *payment) {
 	for _, seen := range sightings {
 		p.acceptedBy = min(p.acceptedBy, seen.End)
 		if broken, why := contradiction(p.accept, seen); broken != "" {
-			c.blame(broken, p, "%s", why)
+			c.report(broken, p, "%s", why)
 		}
 	}
 	for _, e := range p.submits {
 		if (e.Outcome == Full || e.Outcome == Skipped) && e.Start > p.acceptedBy {
-			c.blame(AcceptedOnce, p, "a repeat was answered %q, as if it were new", e.Outcome)
+			c.report(AcceptedOnce, p, "a repeat was answered %q, as if it were new", e.Outcome)
 		}
 	}
 	for _, e := range p.commands {
 		if e.Outcome == NotFound && e.Start > p.acceptedBy {
-			c.blame(NothingLost, p, "%s didn't find an accepted payment", e.Verb)
+			c.report(NothingLost, p, "%s didn't find an accepted payment", e.Verb)
 		}
 	}
 }
@@ -139,7 +139,7 @@ func (p *payment) finishers() []*Event {
 		}
 	}
 	for _, e := range p.commands {
-		if e.Verb == Cancel && e.possible() {
+		if e.Verb == Cancel && e.mayHaveWorked() {
 			calls = append(calls, e)
 		}
 	}
@@ -158,7 +158,7 @@ func (c *checker) checkFinish(p *payment) {
 		case e.Outcome == Unknown:
 			p.finishFrom = min(p.finishFrom, e.Start)
 		case finish != nil:
-			c.blame(FinishedOnce, p, "the payment was finished twice, by %s and by %s", finish.Verb, e.Verb)
+			c.report(FinishedOnce, p, "the payment was finished twice, by %s and by %s", finish.Verb, e.Verb)
 		default:
 			finish = e
 		}
@@ -172,10 +172,10 @@ func (c *checker) checkFinish(p *payment) {
 	p.finishFrom, p.finishBy = finish.Start, finish.End
 	for i, l := range p.leases {
 		switch {
-		case l.grant.Start > finish.End, i > 0 && p.leases[i-1].did(Ack):
-			c.blame(FinishedOnce, p, "the payment was delivered after its %s", finish.Verb)
+		case l.grant.Start > finish.End, i > 0 && p.leases[i-1].succeeded(Ack):
+			c.report(FinishedOnce, p, "the payment was delivered after its %s", finish.Verb)
 		case finish.Verb == Cancel && finish.End < c.earliestEnd(l):
-			c.blame(ExclusiveLease, p, "the payment was canceled under a live lease")
+			c.report(ExclusiveLease, p, "the payment was canceled under a live lease")
 		}
 	}
 }

@@ -6,15 +6,15 @@ import (
 	"time"
 )
 
-// noteReady records that p was ready from the instant from until l was granted,
+// recordReady records that p was ready from the instant from until l was granted,
 // unless a receive of unknown outcome can have taken it since the instant since.
-func (c *checker) noteReady(p *payment, since, from time.Duration, l *lease) {
-	if from >= l.grant.Start || c.unseenLease(since, l.grant.End) {
+func (c *checker) recordReady(p *payment, since, from time.Duration, l *lease) {
+	if from >= l.grant.Start || c.mayHaveUnseenLease(since, l.grant.End) {
 		return
 	}
 	priority := p.accept.Priority
 	if c.ready[priority] == nil {
-		c.ready[priority] = &reach{}
+		c.ready[priority] = &spanIndex{}
 	}
 	c.ready[priority].add(span{from, l.grant.Start, p})
 }
@@ -24,36 +24,36 @@ func (c *checker) dueBy(p *payment) time.Duration {
 	return p.acceptedBy + p.accept.Duration + c.Slack
 }
 
-// noteReadyHeads finds when each payment of a group was certainly its head: once
+// recordReadyHeads finds when each payment of a group was certainly its head: once
 // every call that can have finished a predecessor had returned.
-func (c *checker) noteReadyHeads(members []*payment) {
-	var finishes reach
+func (c *checker) recordReadyHeads(members []*payment) {
+	var finishes spanIndex
 	for _, p := range members {
 		finishes.add(span{p.finishFrom, p.finishBy, p})
 	}
-	finishes.seal()
+	finishes.build()
 	for _, p := range members {
 		if len(p.leases) == 0 {
 			continue
 		}
 		from := c.dueBy(p)
-		if last, ok := finishes.furthestBefore(p.leases[0].grant.End + 1); ok {
+		if last, ok := finishes.latestEnding(p.leases[0].grant.End + 1); ok {
 			from = max(from, last.to)
 		}
-		c.noteReady(p, p.accept.Start, from, p.leases[0])
+		c.recordReady(p, p.accept.Start, from, p.leases[0])
 	}
 }
 
-// noteReadyAgain finds when p was certainly ready between two of its leases.
-func (c *checker) noteReadyAgain(p *payment, l, next *lease) {
+// recordReadyAgain finds when p was certainly ready between two of its leases.
+func (c *checker) recordReadyAgain(p *payment, l, next *lease) {
 	settled := l.settlement()
 	switch {
 	case c.mayDie(l):
 	case settled != nil:
-		c.noteReady(p, l.grant.Start, settled.End+settled.Duration+c.Slack, next)
+		c.recordReady(p, l.grant.Start, settled.End+settled.Duration+c.Slack, next)
 	case l.settledFrom() == never:
-		_, deadline := c.deadline(l, afterAll)
-		c.noteReady(p, l.grant.Start, deadline, next)
+		_, deadline := c.deadline(l, callAfterAllOthers)
+		c.recordReady(p, l.grant.Start, deadline, next)
 	}
 }
 
@@ -66,26 +66,26 @@ func (c *checker) checkPriorities() {
 		}
 		for i, l := range p.leases {
 			if i > 0 {
-				c.noteReadyAgain(p, p.leases[i-1], l)
+				c.recordReadyAgain(p, p.leases[i-1], l)
 			} else if p.accept.Group == "" {
-				c.noteReady(p, p.accept.Start, c.dueBy(p), l)
+				c.recordReady(p, p.accept.Start, c.dueBy(p), l)
 			}
 		}
 	}
 	for _, priority := range slices.Sorted(maps.Keys(c.ready)) {
 		ready := c.ready[priority]
-		ready.seal()
+		ready.build()
 		for _, e := range c.receives {
 			if e.Outcome == OK && e.Priority >= priority {
 				continue
 			}
-			waiting, ok := ready.furthestBefore(e.Start)
+			waiting, ok := ready.latestEnding(e.Start)
 			switch {
 			case !ok || waiting.to <= e.End:
 			case e.Outcome == Empty:
-				c.blame(PriorityKept, waiting.of, "the payment was ready throughout this call: %v", e)
+				c.report(PriorityKept, waiting.of, "the payment was ready throughout this call: %v", e)
 			default:
-				c.blamePair(PriorityKept, waiting.of, c.byID[e.ID],
+				c.reportPair(PriorityKept, waiting.of, c.byID[e.ID],
 					"%s was delivered while %s, of higher priority, was ready", e.ID, waiting.of.id)
 			}
 		}

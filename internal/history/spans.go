@@ -13,17 +13,17 @@ type span struct {
 	of       *payment
 }
 
-// reach answers the one question that all the checks across payments come down
-// to: of the spans that begin before t, which ends last? It keeps them from
-// being quadratic. Add every span, seal, then ask.
-type reach struct {
+// A spanIndex finds, among the spans that begin before some time, the one that ends
+// last. The checks that compare payments use it to avoid comparing every pair.
+// Add all the spans and call build before the first query.
+type spanIndex struct {
 	spans    []span
 	furthest []span // furthest[i] ends last among spans[:i+1]
 }
 
-func (r *reach) add(s span) { r.spans = append(r.spans, s) }
+func (r *spanIndex) add(s span) { r.spans = append(r.spans, s) }
 
-func (r *reach) seal() {
+func (r *spanIndex) build() {
 	slices.SortFunc(r.spans, func(a, b span) int { return cmp.Compare(a.from, b.from) })
 	r.furthest = slices.Clone(r.spans)
 	for i := 1; i < len(r.furthest); i++ {
@@ -33,7 +33,8 @@ func (r *reach) seal() {
 	}
 }
 
-func (r *reach) furthestBefore(t time.Duration) (span, bool) {
+// latestEnding returns the span that ends last among those that begin before t.
+func (r *spanIndex) latestEnding(t time.Duration) (span, bool) {
 	n := sort.Search(len(r.spans), func(i int) bool { return r.spans[i].from >= t })
 	if n == 0 {
 		return span{}, false
