@@ -79,20 +79,24 @@ func (a *audit) shard(s *shard) (members int) {
 			a.check(s.slab.at(e.next).previous() == e.slot, "the link back to %q is broken", e.id)
 		}
 	})
-	for rank, list := range s.ready.lists {
-		a.check((list.head != 0) == (s.ready.has(rank) && a.q.ranksInUse.Load()&(1<<rank) != 0), "shard %d misreports priority %d", s.number, rank)
-	}
-	for state, heap := range map[State]timerHeap{StateInFlight: s.leases, StateDelayed: s.delays} {
-		for i, t := range heap {
-			collected[t.entry.state]++
-			a.check(t.entry.state == state && t.entry.at == t.at && t.entry.heapIndex() == i, "%q and its timer disagree", t.entry.id)
-			a.check(!t.before(heap[(i-1)/2]), "%q is out of order in its heap", t.entry.id)
+	for rank := range priorityCount {
+		advertised := a.q.advertised[rank].first(s.number) == s.number && a.q.ranksInUse.Load()&(1<<rank) != 0
+		a.check(advertised == s.advertised[rank] && (advertised || !s.ready.has(rank)), "shard %d misreports priority %d", s.number, rank)
+		a.check(s.due <= s.nextTimer(rank).at, "shard %d would miss a timer", s.number)
+		for state, heap := range map[State]timerHeap{StateInFlight: s.leases[rank], StateDelayed: s.delays[rank]} {
+			for i, t := range heap {
+				e := t.entry
+				collected[e.state]++
+				a.check(e.state == state && e.priority.rank() == rank && e.at == t.at && e.heapIndex() == i, "%q and its timer disagree", e.id)
+				a.check(!t.before(heap[(i-1)/2]), "%q is out of order in its heap", e.id)
+			}
 		}
 	}
 	collected[StateBlocked], collected[StateDead] = counts[StateBlocked], counts[StateDead]
 	a.check(collected == counts, "shard %d holds %v, and its collections %v", s.number, counts, collected)
-	a.check(s.due.Load() <= int64(s.nextTimer().at), "shard %d would miss a timer", s.number)
-	a.check(a.q.sweeper.due.Load() <= s.due.Load(), "the sweeper would miss a timer of shard %d", s.number)
+	for node := len(a.q.shards) + int(s.number); node > 0; node /= 2 {
+		a.check(a.q.sweeper.dueTree[node].Load() <= int64(s.due), "the sweeper would miss a timer of shard %d", s.number)
+	}
 	a.check(int64(s.forgetAt) <= s.ids.NextForget(), "shard %d would keep forgotten ids", s.number)
 	a.check(s.newlyReady == 0, "shard %d owes wake-ups", s.number)
 	return members
@@ -123,16 +127,21 @@ func (a *audit) slab(b *slab, counts [StateDead + 1]int32) {
 func (a *audit) stripe(g *stripe) (members int) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for group, head := range g.heads {
+	groups := 0
+	for head := range g.heads {
+		group := head.group
+		groups++
+		a.check(a.q.headOf(group) == head, "group %q is not where its name leads", group)
 		for m, more := head, true; more; m, more = m.next, m.next != head {
 			members++
 			m.shard.mu.Lock()
 			e := m.shard.slab.at(m.slot)
-			a.check(e.member == m && m.group == group && m.stripe == g && m.next.previous == m, "%q is badly linked into group %q", e.id, group)
-			a.check(m.isHead == (m == head) && m.isHead != (e.state == StateBlocked), "%q is %s at the wrong place in its group", e.id, e.state)
+			a.check(e.member == m && m.group == group && m.stripe() == g && m.next.previous == m, "%q is badly linked into group %q", e.id, group)
+			a.check(m.isHead() == (m == head) && m.isHead() != (e.state == StateBlocked), "%q is %s at the wrong place in its group", e.id, e.state)
 			a.check(m == head || m.previous.order < m.order, "%q is out of order in its group", e.id)
 			m.shard.mu.Unlock()
 		}
 	}
+	a.check(groups == g.groups, "a stripe counts %d groups and holds %d", g.groups, groups)
 	return members
 }

@@ -179,11 +179,9 @@ func (s *shard) logForgotten(ids, idBytes int) {
 }
 
 func submitRecord(b []byte, e *entry) []byte {
-	var p Payment
-	e.payment(&p)
 	return record.AppendSubmit(b, &record.Payment{
-		ID: p.ID, Amount: p.Amount, Currency: p.Currency, Group: p.Group, Priority: int8(p.Priority),
-		Delay: p.Delay, Body: p.Body, Headers: p.Headers, SubmittedAt: int64(e.submittedAt),
+		ID: e.id, Amount: e.amount, Currency: e.currency, Group: e.group(), Priority: int8(e.priority),
+		Delay: e.delay(), Body: e.body, Headers: e.headers(), SubmittedAt: int64(e.submittedAt),
 	}, e.mutableState())
 }
 
@@ -205,13 +203,7 @@ const (
 )
 
 func unfinishedBytes(e *entry) int64 {
-	var p Payment
-	e.payment(&p)
-	size := submitOverheadBytes + len(p.ID) + len(p.Currency) + len(p.Group) + len(p.Body) + len(e.reason())
-	for key, value := range p.Headers {
-		size += len(key) + len(value)
-	}
-	return int64(size)
+	return int64(submitOverheadBytes + len(e.id) + len(e.currency) + len(e.group()) + len(e.body) + e.headers().Size() + len(e.reason()))
 }
 
 func finishedBytes(ids, idBytes int) int64 { return int64(ids*rememberOverheadBytes + idBytes) }

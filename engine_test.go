@@ -1,7 +1,10 @@
 package payq
 
 import (
+	"context"
 	"fmt"
+	"slices"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -37,15 +40,135 @@ func TestSweeperHearsOfATimerThatAReceiverSawFirst(t *testing.T) {
 		q := queueOf(t, 0)
 		synctest.Wait() // the sweeper sleeps, with no alarm
 
-		// A call sets a timer, and between its two steps a receiver ends fireTimers.
+		// A call sets a timer, and a receiver looks at the timers before the sweeper wakes.
 		s := q.shards[0]
-		due := q.clock.Now().Add(time.Second)
-		s.due.Store(int64(due))
-		q.raiseDue()
-		q.sweeper.wakeBy(due, never)
+		s.mu.Lock()
+		s.setDue(q.clock.Now().Add(time.Second))
+		s.unlock()
+		q.fireSomeTimers()
 
 		time.Sleep(2 * time.Second)
-		assert.EqualValues(t, never, s.due.Load(), "the sweeper has visited the shard")
+		assert.Equal(t, never, q.sweeper.due(), "the sweeper has visited the shard")
+	})
+}
+
+// withoutSweeper returns an audited queue in which only calls fire timers.
+func withoutSweeper(t *testing.T, cfg Config) *Queue {
+	t.Helper()
+	q, err := New(cfg)
+	require.NoError(t, err)
+	q.stopSweeper()
+	t.Cleanup(func() { assert.NoError(t, q.audit()) })
+	return q
+}
+
+func TestReceiveLocksNoShardThatItFoundEmptyBefore(t *testing.T) {
+	q := withoutSweeper(t, Config{Shards: maxShards})
+	cycle := func(p Payment) {
+		require.NoError(t, q.Submit(t.Context(), p))
+		m, err := q.TryReceive(t.Context())
+		require.NoError(t, err)
+		require.NoError(t, q.Ack(t.Context(), p.ID, m.Receipt))
+		_, err = q.TryReceive(t.Context())
+		require.ErrorIs(t, err, ErrEmpty)
+	}
+	for i := range 3000 {
+		cycle(Payment{ID: fmt.Sprint("pay_", i), Amount: 1, Priority: Priority(i%3 - 1)})
+	}
+
+	for _, s := range q.shards {
+		if s != q.shardOf("last") {
+			s.mu.Lock() // a receive that came here would hang
+			defer s.mu.Unlock()
+		}
+	}
+	cycle(Payment{ID: "last", Amount: 1, Priority: PriorityLow})
+}
+
+func TestReceiveKeepsPrioritiesWithoutFiringEveryTimerThatIsDue(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const shards, dying, normal, urgent = 3, 1000, 20_000, 1000
+		q := withoutSweeper(t, Config{Shards: shards, MaxDeliveries: 1, VisibilityTimeout: time.Second})
+		submit := func(prefix string, n int, priority Priority, delay time.Duration) {
+			for i := range n {
+				require.NoError(t, q.Submit(t.Context(), Payment{ID: fmt.Sprint(prefix, i), Amount: int64(1 + i), Priority: priority, Delay: delay}))
+			}
+		}
+		// The urgent payments fall due last, behind leases that end as dead letters.
+		submit("dying", dying, PriorityHigh, 0)
+		n, err := q.ReceiveBatch(t.Context(), make([]Message, dying))
+		require.NoError(t, err)
+		require.Equal(t, dying, n)
+		submit("normal", normal, PriorityNormal, time.Second)
+		submit("urgent", urgent, PriorityHigh, time.Second)
+		time.Sleep(time.Second)
+
+		var lastAmount [shards][priorityCount]int64
+		for i := range urgent + normal {
+			m, err := q.TryReceive(t.Context())
+			require.NoError(t, err)
+			require.Equal(t, i < urgent, m.Priority == PriorityHigh, "delivery %d is %s", i, m.ID)
+			last := &lastAmount[q.shardOf(m.ID).number][m.Priority.rank()]
+			require.Greater(t, m.Amount, *last, "a shard delivers in the order of its timers")
+			*last = m.Amount
+			if i == 0 {
+				assert.Greater(t, len(q.shards[0].delays[PriorityNormal.rank()]), normal/shards*3/4)
+			}
+		}
+	})
+}
+
+func TestEveryShardGetsItsTurnWhateverTheSizeOfTheBatches(t *testing.T) {
+	for _, size := range []int{1, 3, 100, 128, 130, 200, 300} {
+		const shards, backlog = 4, 12_000
+		q := withoutSweeper(t, Config{Shards: shards})
+		for i := range backlog {
+			require.NoError(t, q.Submit(t.Context(), Payment{ID: fmt.Sprint("pay_", i), Amount: 1}))
+		}
+		dst, taken := make([]Message, size), make([]int, shards)
+		for range backlog / 2 / size {
+			n, err := q.ReceiveBatch(t.Context(), dst)
+			require.NoError(t, err)
+			for _, m := range dst[:n] {
+				taken[q.shardOf(m.ID).number]++
+			}
+		}
+		// The goroutine may change its cursor once, if its stack grows.
+		assert.LessOrEqual(t, slices.Max(taken)-slices.Min(taken), 2*maxPerLockHold, "batches of %d took %v", size, taken)
+	}
+}
+
+func TestWaitIdleCallsAllReturnWhenThoseAheadOfThemGiveUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const steps = 20
+		q, err := New(Config{Shards: 8})
+		require.NoError(t, err)
+		defer func() { assert.NoError(t, q.Close()) }()
+		var waiting sync.WaitGroup
+		var giveUp [steps]context.CancelFunc
+		for i := range steps {
+			require.NoError(t, q.Submit(t.Context(), Payment{ID: fmt.Sprint("pay_", i), Amount: 1, Group: "one"}))
+			var ctx context.Context
+			ctx, giveUp[i] = context.WithCancel(t.Context())
+			waiting.Go(func() { _ = q.WaitIdle(ctx) }) // the last may see either its context or the idle queue
+			synctest.Wait()
+		}
+		for range 100 {
+			waiting.Go(func() {
+				assert.NoError(t, q.WaitIdle(t.Context()))
+				stats, err := q.Stats(t.Context())
+				assert.NoError(t, err)
+				assert.EqualValues(t, steps, stats.Acked)
+			})
+		}
+		for i := range steps {
+			synctest.Wait()
+			m, err := q.Receive(t.Context())
+			require.NoError(t, err)
+			require.NoError(t, q.Ack(t.Context(), m.ID, m.Receipt))
+			giveUp[i]() // this races with the wake-up that the ack sent
+		}
+		waiting.Wait()
 	})
 }
 
@@ -131,8 +254,9 @@ func TestHotStructuresKeepToCacheLines(t *testing.T) {
 	defer func() { require.NoError(t, q.Close()) }()
 
 	assert.Equal(t, 2*line, unsafe.Sizeof(entry{}))
-	assert.GreaterOrEqual(t, unsafe.Sizeof(cursor{})-unsafe.Sizeof(cursor{}.steps), line, "no two cursors share a line")
+	assert.GreaterOrEqual(t, unsafe.Sizeof(cursor{})-unsafe.Sizeof(cursor{}.shard), line, "no two cursors share a line")
 	assert.Equal(t, line, unsafe.Sizeof(stripe{}))
+	assert.Equal(t, line, unsafe.Sizeof(member{}))
 	assert.Zero(t, uintptr(unsafe.Pointer(q.stripes[0]))%line)
 	for _, s := range q.shards {
 		assert.GreaterOrEqual(t, unsafe.Offsetof(s.mu)-unsafe.Offsetof(s.ids)-unsafe.Sizeof(s.ids), line, "what is read without the mutex shares no line with it")

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/payq/payq/internal/idset"
+	"github.com/payq/payq/internal/record"
 )
 
 // An entry is an unfinished payment. Its shard's mutex guards it.
@@ -57,7 +58,7 @@ func (e *entry) setReadyPosition(p uint64) { e.serial = p }
 
 // extras are the fields that many payments never use.
 type extras struct {
-	headers map[string]string // never changed, so it can be copied after unlocking
+	headers record.Headers
 	delay   time.Duration
 	reason  string
 	owner   string // meaningful only in flight
@@ -77,16 +78,34 @@ func (s *shard) setReason(e *entry, reason string) {
 	}
 }
 
-// payment fills in p. Its Headers are the entry's own, so a caller must get a copy.
+// payment fills in p, which gets its own copy of the headers.
 func (e *entry) payment(p *Payment) {
 	p.ID, p.Amount, p.Currency, p.Priority, p.Body = e.id, e.amount, e.currency, e.priority, e.body
-	p.Group, p.Delay, p.Headers = "", 0, nil
-	if e.member != nil {
-		p.Group = e.member.group
-	}
+	p.Group, p.Delay, p.Headers = e.group(), 0, nil
 	if e.extras != nil {
-		p.Delay, p.Headers = e.extras.delay, e.extras.headers
+		p.Delay, p.Headers = e.extras.delay, e.extras.headers.Map()
 	}
+}
+
+func (e *entry) group() string {
+	if e.member == nil {
+		return ""
+	}
+	return e.member.group
+}
+
+func (e *entry) delay() time.Duration {
+	if e.extras == nil {
+		return 0
+	}
+	return e.extras.delay
+}
+
+func (e *entry) headers() record.Headers {
+	if e.extras == nil {
+		return record.Headers{}
+	}
+	return e.extras.headers
 }
 
 func (e *entry) reason() string {

@@ -1,8 +1,9 @@
 package payq
 
 import (
-	"maps"
 	"sync"
+
+	"github.com/payq/payq/internal/idset"
 )
 
 // A stripe is one mutex's share of the table of groups. Payments are sharded by id,
@@ -11,35 +12,98 @@ import (
 // Whenever the mutex is free, a group's head is in some unfinished state other than
 // blocked, and its other payments are blocked.
 type stripe struct {
-	mu    sync.Mutex
-	heads map[string]*member
-	peak  int // the most groups that heads has held
+	mu sync.Mutex
+	// buckets is a hash table of the groups' heads, chained through member.nextGroup.
+	// A Go map would hash each name again and write several more cache lines, which
+	// shows when every payment has a group of its own.
+	buckets []*member
+	groups  int
 	// generation is at least that of every lease of a payment that has left one of
 	// these groups. A new head's shard is raised to it, so a group's generations keep
 	// rising from shard to shard, even after the group has been empty.
 	generation uint64
 	joined     uint64
-	spare      spares[member]
+	_          [8]byte // fills the cache line
 }
 
-// A map that never held more groups than this isn't worth shrinking.
-const smallGroupTable = 256
+// A smaller table would be resized by every short burst of groups.
+const minBuckets = 32
 
 // A member is a payment's node in the circular list of its group, so the node before
-// the head is the tail. The stripe's mutex guards the links and isHead. The other
-// fields are written under the shard's mutex too, and can be read under either.
+// the head is the tail. The stripe's mutex guards the links. The other fields are
+// written under the shard's mutex too, and can be read under either.
 type member struct {
 	previous, next *member
-	isHead         bool
+	nextGroup      *member // in a head only: the next head in its bucket
 
-	slot   slot
-	shard  *shard
-	stripe *stripe
-	group  string
-	order  uint64 // rises along the group
+	shard *shard
+	slot  slot
+	hash  idset.Hash // of group
+	group string
+	order uint64 // rises from the head to the tail
 }
 
-func (q *Queue) stripeOf(group string) *stripe { return q.stripes[hashOnto(group, len(q.stripes))] }
+// isHead needs the stripe's mutex.
+func (m *member) isHead() bool { return m.previous.order >= m.order }
+
+func (m *member) stripe() *stripe { return m.shard.q.stripeAt(m.hash) }
+
+func (q *Queue) stripeOf(group string) *stripe { return q.stripeAt(q.hasher.Hash(group)) }
+
+// stripeAt picks a stripe by the high bits of a group's hash. The low bits pick its bucket.
+func (q *Queue) stripeAt(h idset.Hash) *stripe {
+	return q.stripes[uint64(h)*uint64(len(q.stripes))>>idset.HashBits]
+}
+
+// headOf returns the head of a group, or nil if it is empty. It needs the group's stripe.
+func (q *Queue) headOf(group string) *member {
+	h := q.hasher.Hash(group)
+	return *q.stripeAt(h).find(group, h)
+}
+
+// find returns the link that points to a group's head. For an empty group, that is
+// the nil link at the end of its bucket.
+func (g *stripe) find(group string, h idset.Hash) **member {
+	link := &g.buckets[int(h)&(len(g.buckets)-1)]
+	for *link != nil && ((*link).hash != h || (*link).group != group) {
+		link = &(*link).nextGroup
+	}
+	return link
+}
+
+// heads yields the head of each group.
+func (g *stripe) heads(yield func(*member) bool) {
+	for _, head := range g.buckets {
+		for ; head != nil; head = head.nextGroup {
+			if !yield(head) {
+				return
+			}
+		}
+	}
+}
+
+// countGroups adds to the number of groups, and keeps the table between a sixteenth
+// and a half full, so that few searches have to read another group's head.
+func (g *stripe) countGroups(delta int) {
+	g.groups += delta
+	if size := len(g.buckets); g.groups > size/2 {
+		g.rehash(2 * size)
+	} else if g.groups < size/16 && size > minBuckets {
+		g.rehash(size / 2)
+	}
+}
+
+func (g *stripe) rehash(size int) {
+	old := g.buckets
+	g.buckets = make([]*member, size)
+	for _, head := range old {
+		for head != nil {
+			bucket, next := &g.buckets[int(head.hash)&(size-1)], head.nextGroup
+			head.nextGroup, *bucket = *bucket, head
+			head = next
+		}
+	}
+}
 
 // awaitStripes waits for the calls that are in the middle of changing a group's head.
 func (q *Queue) awaitStripes() {
@@ -49,21 +113,18 @@ func (q *Queue) awaitStripes() {
 }
 
 // join adds a payment at the back of a group. It needs the stripe's mutex and the shard's.
-func (g *stripe) join(group string, s *shard, at slot) *member {
+func (g *stripe) join(group string, h idset.Hash, s *shard, at slot) *member {
 	g.joined++
-	m := g.spare.get()
-	m.slot, m.shard, m.stripe, m.group, m.order = at, s, g, group, g.joined
-	if head := g.heads[group]; head != nil {
+	m := s.spareMembers.get()
+	m.shard, m.slot, m.hash, m.group, m.order = s, at, h, group, g.joined
+	link := g.find(group, h)
+	if head := *link; head != nil {
 		m.previous, m.next = head.previous, head
 		m.previous.next, head.previous = m, m
 		return m
 	}
-	if g.heads == nil {
-		g.heads = map[string]*member{}
-	}
-	m.previous, m.next, m.isHead = m, m, true
-	g.heads[group] = m
-	g.peak = max(g.peak, len(g.heads))
+	m.previous, m.next, *link = m, m, m
+	g.countGroups(1)
 	s.generation = max(s.generation, g.generation)
 	return m
 }
@@ -71,36 +132,29 @@ func (g *stripe) join(group string, s *shard, at slot) *member {
 // leave takes a payment out of its group, and returns the new head if that
 // makes one. It needs the stripe's mutex and that of the payment's shard.
 func (m *member) leave() (newHead *member) {
-	g := m.stripe
+	g := m.stripe()
 	g.generation = max(g.generation, m.shard.generation)
-	m.previous.next, m.next.previous = m.next, m.previous
 	if m.next == m {
-		g.drop(m.group)
-	} else if m.isHead {
+		*g.find(m.group, m.hash) = m.nextGroup
+		g.countGroups(-1)
+	} else if m.isHead() {
 		newHead = m.next
-		newHead.isHead = true
-		g.heads[newHead.group] = newHead
+		newHead.nextGroup = m.nextGroup
+		*g.find(m.group, m.hash) = newHead
 	}
-	g.spare.put(m)
+	m.previous.next, m.next.previous = m.next, m.previous
+	m.shard.spareMembers.put(m)
 	return newHead
-}
-
-func (g *stripe) drop(group string) {
-	delete(g.heads, group)
-	if g.peak > smallGroupTable && len(g.heads) < g.peak/8 {
-		// A map never shrinks, and neither does its clone.
-		g.heads, g.peak = maps.Collect(maps.All(g.heads)), len(g.heads)
-	}
 }
 
 // promote unblocks a new head. The caller must hold the stripe, and no shard.
 func (m *member) promote() {
 	s := m.shard
 	now := s.lockAndFireTimers()
-	s.generation = max(s.generation, m.stripe.generation)
+	s.generation = max(s.generation, m.stripe().generation)
 	e := s.slab.at(m.slot)
 	due := e.at
-	if e.extras == nil || e.extras.delay == 0 {
+	if e.delay() == 0 {
 		due = now // a journal may have been reopened under a clock before the submit
 	}
 	s.requeue(e, due, now)
@@ -122,10 +176,11 @@ func (l *groupLock) lockStripeOrRetry(s *shard, e *entry) (retry bool) {
 	if e.member == nil {
 		return false
 	}
-	return l.switchTo(e.member.stripe, s)
+	return l.switchTo(e.member, s)
 }
 
-func (l *groupLock) switchTo(wanted *stripe, s *shard) (retry bool) {
+func (l *groupLock) switchTo(m *member, s *shard) (retry bool) {
+	wanted := m.stripe()
 	if wanted == l.stripe {
 		return false
 	}

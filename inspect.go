@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"iter"
-	"maps"
 	"math"
 	"slices"
 	"time"
@@ -42,11 +41,9 @@ func (q *Queue) Lookup(ctx context.Context, id string) (Status, error) {
 	if err := q.awaitSync(err); err != nil {
 		return Status{}, err
 	}
-	status.Headers = maps.Clone(status.Headers)
 	return status, nil
 }
 
-// status describes an entry. The Headers are the entry's own, for the caller to copy.
 func (s *shard) status(e *entry, now instant) Status {
 	c := &s.q.clock
 	status := Status{
@@ -109,7 +106,6 @@ func (q *Queue) list(ctx context.Context, state State, yield func(Status, error)
 			if err := q.enterToRead(ctx); err != nil {
 				return err
 			}
-			status.Headers = maps.Clone(status.Headers)
 			if !yield(status, nil) {
 				return nil
 			}
@@ -225,8 +221,11 @@ func (s *shard) addTo(stats *Stats, now instant) {
 // WaitIdle returns once no payment is ready, delayed, in flight or about to become
 // the head of its group. Dead payments, and those behind them, may remain.
 func (q *Queue) WaitIdle(ctx context.Context) error {
+	// A shard that runs out of work wakes only one waiter, which looks on behalf of all.
+	// If it finds another busy shard, it asks that one for the next wake-up.
 	for idle := false; !idle; {
 		if err := q.enter(ctx); err != nil {
+			q.idleWaiters.Wake("", 1) // this call may have been the one to look
 			return err
 		}
 		q.idleWaiters.Wait(ctx, "", func() bool {
@@ -243,6 +242,7 @@ func (q *Queue) WaitIdle(ctx context.Context) error {
 			return !busy || q.stoppedErr() != nil
 		})
 	}
+	q.idleWaiters.WakeAll()
 	return q.awaitSync(nil)
 }
 

@@ -162,16 +162,15 @@ func (s *shard) setTimer(h *timerHeap, e *entry) {
 	s.timersSet++
 	*h = append(*h, timer{})
 	h.siftUp(len(*h)-1, timer{e.at, s.timersSet, e})
-	if int64(e.at) < s.due.Load() {
-		s.due.Store(int64(e.at))
-		s.q.sweeper.wakeBy(e.at, never)
+	if e.at < s.due {
+		s.setDue(e.at)
 	}
 }
 
-// nextTimer returns the shard's earliest timer. If there is none, its time is never.
-func (s *shard) nextTimer() timer {
+// nextTimer returns the earliest timer of a priority. If there is none, its time is never.
+func (s *shard) nextTimer(rank int) timer {
 	next := timer{at: never}
-	for _, h := range [...]timerHeap{s.leases, s.delays} {
+	for _, h := range [...]timerHeap{s.leases[rank], s.delays[rank]} {
 		if len(h) > 0 && h[0].before(next) {
 			next = h[0]
 		}

@@ -2,7 +2,6 @@ package payq
 
 import (
 	"context"
-	"maps"
 
 	"github.com/payq/payq/internal/spec"
 )
@@ -32,7 +31,6 @@ func (q *Queue) Cancel(ctx context.Context, id string) (Status, error) {
 	if err != nil {
 		return Status{}, err
 	}
-	status.Headers = maps.Clone(status.Headers) // a receive or a List may still be copying them
 	return status, nil
 }
 
@@ -58,7 +56,7 @@ func (q *Queue) cancelGroup(group string) (canceled int, err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	var forgetAt instant
-	for m := g.heads[group]; m != nil; canceled++ {
+	for m := q.headOf(group); m != nil; canceled++ {
 		s := m.shard
 		now := s.lockAndFireTimers()
 		e := s.slab.at(m.slot)

@@ -13,6 +13,11 @@ import (
 //
 // ID, Group and Currency are UTF-8 with no control characters and no white
 // space at either end.
+//
+// A queue in memory or with a journal keeps the strings that it is given, without
+// copying them, until the payment is finished. If ID, Body or another field is a short
+// substring of a large request, the whole request stays in memory for that long. Pass
+// such a field through [strings.Clone] first.
 type Payment struct {
 	// ID is the idempotency key: required, and at most 255 bytes.
 	ID string

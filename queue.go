@@ -67,10 +67,11 @@ type Queue struct {
 	idMemory   *idset.Reserve
 	shards     []*shard
 	stripes    []*stripe
-	durable    *durable              // nil in memory, and during a replay
-	stopped    atomic.Pointer[error] // set for good by Close, or by a failed journal
-	failure    atomic.Pointer[error] // set by a failed journal
-	ranksInUse atomic.Uint32         // a bit for each priority that has ever been ready
+	durable    *durable                // nil in memory, and during a replay
+	stopped    atomic.Pointer[error]   // set for good by Close, or by a failed journal
+	failure    atomic.Pointer[error]   // set by a failed journal
+	ranksInUse atomic.Uint32           // a bit for each priority that has ever been ready
+	advertised [priorityCount]shardSet // by priority, the shards that may have a ready payment
 	cursors    *[1 << cursorBits]cursor
 	sweeper    sweeper
 
@@ -114,9 +115,12 @@ func newQueue(cfg Config, c clock.Clock) *Queue {
 		shards:   make([]*shard, cfg.Shards),
 		stripes:  make([]*stripe, cfg.Shards),
 	}
-	q.sweeper.init()
+	q.sweeper.init(cfg.Shards)
+	for rank := range q.advertised {
+		q.advertised[rank] = newShardSet(cfg.Shards)
+	}
 	for i := range q.shards {
-		q.shards[i], q.stripes[i] = newShard(q, i), new(stripe)
+		q.shards[i], q.stripes[i] = newShard(q, i), &stripe{buckets: make([]*member, minBuckets)}
 	}
 	return q
 }

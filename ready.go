@@ -1,18 +1,15 @@
 package payq
 
-import "sync/atomic"
-
 // readyLists holds a shard's ready entries, in one FIFO for each priority. The lists
 // are linked through the entries, so their methods take the shard's slab.
 type readyLists struct {
 	// The head's link back and the tail's link forward are never read, so taking the
 	// head writes to no other entry.
-	lists    [priorityCount]struct{ head, tail slot }
-	nonEmpty atomic.Uint32 // a bit for each rank
+	lists [priorityCount]struct{ head, tail slot }
 }
 
-// has reports whether a priority has a ready entry. It alone needs no mutex.
-func (r *readyLists) has(rank int) bool { return r.nonEmpty.Load()&(1<<rank) != 0 }
+// has reports whether a priority has a ready entry.
+func (r *readyLists) has(rank int) bool { return r.lists[rank].head != 0 }
 
 // oldest returns the head of a list that isn't empty.
 func (r *readyLists) oldest(b *slab, rank int) *entry {
@@ -25,11 +22,9 @@ func (r *readyLists) oldest(b *slab, rank int) *entry {
 }
 
 func (r *readyLists) push(b *slab, e *entry) {
-	rank := e.priority.rank()
-	l := &r.lists[rank]
+	l := &r.lists[e.priority.rank()]
 	if l.head == 0 {
 		l.head = e.slot
-		r.nonEmpty.Or(1 << rank)
 	} else {
 		b.at(l.tail).next = e.slot
 		e.setPrevious(l.tail)
@@ -38,11 +33,9 @@ func (r *readyLists) push(b *slab, e *entry) {
 }
 
 func (r *readyLists) remove(b *slab, e *entry) {
-	rank := e.priority.rank()
-	switch l := &r.lists[rank]; {
+	switch l := &r.lists[e.priority.rank()]; {
 	case l.head == l.tail:
 		l.head, l.tail = 0, 0
-		r.nonEmpty.And(^uint32(1 << rank))
 	case e.slot == l.head:
 		l.head = e.next
 	case e.slot == l.tail:

@@ -2,7 +2,6 @@ package payq
 
 import (
 	"context"
-	"maps"
 	"time"
 
 	"github.com/payq/payq/internal/spec"
@@ -80,11 +79,6 @@ func (q *Queue) receive(ctx context.Context, dst []Message, opts []ReceiveOption
 	if err := q.awaitDeliveries(&r); err != nil {
 		clear(dst[:r.taken])
 		return 0, err
-	}
-	for i := range dst[:r.taken] {
-		if m := &dst[i]; m.Headers != nil {
-			m.Headers = maps.Clone(m.Headers)
-		}
 	}
 	return r.taken, nil
 }

@@ -54,7 +54,7 @@ func (r *replay) Apply(version int, data []byte) error {
 func (r *replay) submit(rec *record.Record) error {
 	p := Payment{
 		ID: rec.ID, Amount: rec.Amount, Currency: rec.Currency, Group: rec.Group,
-		Priority: Priority(rec.Priority), Delay: rec.Delay, Body: rec.Body, Headers: rec.Headers,
+		Priority: Priority(rec.Priority), Delay: rec.Delay, Body: rec.Body, Headers: rec.Headers.Map(),
 	}
 	var sub submission
 	if err := r.q.prepare(&sub, &p); err != nil {
@@ -87,7 +87,7 @@ func (r *replay) vacate(s *shard, hash idset.Hash, id string) error {
 func (r *replay) restoreState(s *shard, e *entry, m *record.MutableState) error {
 	state := State(m.State)
 	blocked := state == StateBlocked
-	if blocked && e.member == nil || !blocked && e.member != nil && !e.member.isHead {
+	if blocked && e.member == nil || !blocked && e.member != nil && !e.member.isHead() {
 		return fmt.Errorf("payment %q can't be %s at its place in its group", e.id, state)
 	}
 	e.deliveries, e.delivered, e.lastAttempt = m.Deliveries, m.Delivered, m.LastAttempt
@@ -123,7 +123,7 @@ func (r *replay) remove(s *shard, e *entry, state State, forgetAt instant) (newH
 }
 
 func (r *replay) cancelGroup(rec *record.Record) error {
-	m := r.q.stripeOf(rec.Group).heads[rec.Group]
+	m := r.q.headOf(rec.Group)
 	if m == nil {
 		return fmt.Errorf("the record cancels group %q, which has no payments", rec.Group)
 	}
@@ -188,7 +188,7 @@ func (r *replay) resume(clean bool) {
 // recorded deadlines only give the order, since renewals aren't recorded.
 func (s *shard) endLeases() {
 	s.mu.Lock()
-	leases := sortedTimers(s.leases)
+	leases := sortedTimers(s.leases[:]...)
 	now := s.q.clock.Now()
 	for _, t := range leases {
 		s.leaveState(t.entry)
@@ -202,7 +202,7 @@ func (s *shard) endLeases() {
 // between the record that finished their predecessor and the one that unblocks them.
 func (q *Queue) blockedHeads() (heads []*member) {
 	for _, g := range q.stripes {
-		for _, head := range g.heads {
+		for head := range g.heads {
 			if head.shard.slab.at(head.slot).state == StateBlocked {
 				heads = append(heads, head)
 			}

@@ -12,35 +12,66 @@ import (
 	"github.com/payq/payq/internal/cpu"
 )
 
-// turnLength is how many payments a receiver takes from one shard before it goes
-// on to the next. Staying for a few finds the shard still in the core's cache.
-const turnLength = 8
-
-// hashOnto maps a name to a number below n. Multiplying is faster than a remainder.
-func hashOnto(name string, n int) uint64 {
-	number, _ := bits.Mul64(xxhash.Sum64String(name), uint64(n))
-	return number
-}
-
 // shardOf returns the only shard that can hold an id. The shards never change while
 // a queue is open.
-func (q *Queue) shardOf(id string) *shard { return q.shards[hashOnto(id, len(q.shards))] }
-
-// notePriority makes receivers look for a priority from now on. They skip those that
-// no payment has had.
-func (q *Queue) notePriority(rank int) {
-	if q.ranksInUse.Load()&(1<<rank) == 0 {
-		q.ranksInUse.Or(1 << rank)
-	}
+func (q *Queue) shardOf(id string) *shard {
+	number, _ := bits.Mul64(xxhash.Sum64String(id), uint64(len(q.shards))) // faster than a remainder
+	return q.shards[number]
 }
 
-// A cursor is a receiver's position in the round of shards, for each priority. It
-// counts turnLength steps to a shard.
+// A shardSet has a bit for each shard. For each priority, the queue keeps the set of
+// shards that are worth a receiver's visit, so that no receive looks at every shard.
 //
-// Every receive would write a single cursor, so there are many, and a goroutine
-// mostly keeps to its own. Receivers that happen to share one at worst repeat a step.
+// A shard's bit changes only under its mutex. It is set as soon as a payment becomes
+// ready, but is cleared only when a receiver comes and finds nothing. So a shard that
+// is refilled before its next turn writes nothing here.
+type shardSet []struct {
+	bits atomic.Uint64
+	_    cpu.Pad
+}
+
+func newShardSet(shards int) shardSet { return make(shardSet, (shards+63)/64) }
+
+func (set shardSet) add(number uint32) { set[number/64].bits.Or(1 << (number % 64)) }
+
+func (set shardSet) remove(number uint32) { set[number/64].bits.And(^(1 << (number % 64))) }
+
+// first returns the lowest number in the set that is at least from, or maxShards.
+func (set shardSet) first(from uint32) uint32 {
+	mask := ^uint64(0) << (from % 64)
+	for i := int(from / 64); i < len(set); i++ {
+		if word := set[i].bits.Load() & mask; word != 0 {
+			return uint32(i*64 + bits.TrailingZeros64(word))
+		}
+		mask = ^uint64(0)
+	}
+	return maxShards
+}
+
+// advertise makes receivers visit the shard for a priority.
+func (s *shard) advertise(rank int) {
+	if s.advertised[rank] {
+		return
+	}
+	s.advertised[rank] = true
+	if s.q.ranksInUse.Load()&(1<<rank) == 0 {
+		s.q.ranksInUse.Or(1 << rank)
+	}
+	s.q.advertised[rank].add(s.number)
+}
+
+// withdraw undoes advertise.
+func (s *shard) withdraw(rank int) {
+	s.advertised[rank] = false
+	s.q.advertised[rank].remove(s.number)
+}
+
+// A cursor holds, for each priority, the number of the shard whose turn it is.
+//
+// Every receiver would write a single cursor, so there are many, and a goroutine
+// mostly keeps to its own. Receivers that happen to share one at worst repeat a turn.
 type cursor struct {
-	steps [priorityCount]atomic.Uint32
+	shard [priorityCount]atomic.Uint32
 	_     cpu.Pad
 }
 
@@ -51,7 +82,7 @@ func newCursors(shards int) *[1 << cursorBits]cursor {
 	cursors := new([1 << cursorBits]cursor)
 	for i := range cursors {
 		for rank := range priorityCount {
-			cursors[i].steps[rank].Store(uint32(i * shards >> cursorBits * turnLength))
+			cursors[i].shard[rank].Store(uint32(i * shards >> cursorBits))
 		}
 	}
 	return cursors
@@ -65,60 +96,92 @@ func (q *Queue) take(r *receive) {
 	}
 	// The due time is read before the shards are. A timer that has fired by now shows
 	// in its shard, and one that hasn't shows in this time, so none is missed.
-	due := instant(q.sweeper.due.Load())
-	if inTime := q.takeBefore(due, r); !inTime {
-		q.fireTimers()
+	due := q.sweeper.due()
+	q.takeBefore(due, r)
+	if r.taken < len(r.dst) && due != never && q.clock.Now() >= due {
+		q.fireSomeTimers()
 		q.takeBefore(never, r)
 	}
 }
 
-// takeBefore goes round the shards for each priority, highest first, and locks only
-// those that have something ready. Once the time due has come it stops and returns
-// false, because a timer that hasn't fired may then hide a better payment.
-func (q *Queue) takeBefore(due instant, r *receive) (inTime bool) {
+// takeBefore goes round the shards for each priority, highest first. It leases nothing
+// once the time due has come, because a timer that hasn't fired may then hide a
+// payment of a higher priority.
+func (q *Queue) takeBefore(due instant, r *receive) {
 	for ranks := q.ranksInUse.Load(); ranks != 0; {
 		rank := bits.Len32(ranks) - 1
 		ranks &^= 1 << rank
-		steps := &q.cursors[cpu.StackHash(cursorBits)].steps[rank]
-		step := steps.Load()
-		for empty := 0; empty < len(q.shards); empty++ {
-			before := r.taken
-			if s := q.shards[step/turnLength]; s.ready.has(rank) {
-				if inTime := s.takeBefore(due, r, rank); !inTime {
-					return false
-				}
-			}
-			if r.taken != before+1 {
-				step |= turnLength - 1 // the shard had nothing, or gave a batch, so its turn is over
-			}
-			step++
-			if int(step/turnLength) == len(q.shards) {
-				step = 0
-			}
-			if r.taken > before {
-				steps.Store(step)
-				if r.taken == len(r.dst) {
-					return true
-				}
-				empty = -1
-			}
+		if done := q.takeRound(due, r, rank); done {
+			return
 		}
 	}
-	return due == never || q.clock.Now() < due
 }
 
-// takeBefore locks the shard, and leases payments of one priority unless the time due has come.
-func (s *shard) takeBefore(due instant, r *receive, rank int) (inTime bool) {
-	now := s.lockAndFireTimers()
-	if now < min(due, r.firstDeadline) && s.q.stoppedErr() == nil {
-		deadline := now.Add(r.Visibility)
-		deadlineTime := s.q.clock.Time(deadline)
-		for limit := min(len(r.dst), r.taken+maxPerLockHold); r.taken < limit && s.ready.has(rank); {
-			s.lease(s.ready.oldest(&s.slab, rank), r, deadline, deadlineTime)
+// takeRound gives the advertised shards of one priority their turns, from the
+// goroutine's cursor on. It returns true once r must take no more, and false once a
+// whole round has found nothing.
+func (q *Queue) takeRound(due instant, r *receive, rank int) (done bool) {
+	cursor := &q.cursors[cpu.StackHash(cursorBits)].shard[rank]
+	shards, at := uint32(len(q.shards)), cursor.Load()
+	for passed := uint32(0); passed < shards; {
+		if at == shards {
+			at = 0
+		}
+		if next := min(q.advertised[rank].first(at), shards); next > at {
+			passed, at = passed+next-at, next
+			continue
+		}
+		before := r.taken
+		turnOver, tooLate := q.shards[at].takeTurn(due, r, rank)
+		if turnOver {
+			passed, at = passed+1, at+1
+		}
+		if r.taken > before {
+			passed = 0
+			if cursor.Load() != at {
+				cursor.Store(at)
+			}
+		}
+		if tooLate || r.taken == len(r.dst) {
+			return true
 		}
 	}
-	s.unlock()
-	return now < due
+	return false
+}
+
+// minTurn is how many payments a shard gives in its turn, unless a receiver takes a
+// larger batch. Staying for a few finds the shard still in the core's cache.
+const minTurn = 8
+
+// takeTurn locks the shard, and leases payments of one priority to r. A turn that r
+// is too small to finish goes on in the next call, so that no shard is cut short.
+func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, tooLate bool) {
+	s.mu.Lock()
+	defer s.unlock()
+	if !s.ready.has(rank) && !s.timersOverdue {
+		s.withdraw(rank)
+		return true, false
+	}
+	now := s.q.clock.Now()
+	if now >= min(due, r.firstDeadline) || s.q.stoppedErr() != nil {
+		return false, true
+	}
+	if now >= s.due {
+		// The payments of timers that are left unfired belong behind those that are
+		// ready, so a receive needn't wait for them.
+		s.fireSomeTimers(now)
+	}
+	deadline := now.Add(r.Visibility)
+	deadlineTime := s.q.clock.Time(deadline)
+	turn := uint8(min(max(len(r.dst), minTurn), maxPerLockHold))
+	for ; s.turnTaken[rank] < turn && r.taken < len(r.dst) && s.ready.has(rank); s.turnTaken[rank]++ {
+		s.lease(s.ready.oldest(&s.slab, rank), r, deadline, deadlineTime)
+	}
+	turnOver = s.turnTaken[rank] >= turn || !s.ready.has(rank) && s.nextTimer(rank).at > now
+	if turnOver {
+		s.turnTaken[rank] = 0
+	}
+	return turnOver, false
 }
 
 // takeGroupHead leases the oldest payment of r's group, if it is ready.
@@ -126,7 +189,7 @@ func (q *Queue) takeGroupHead(r *receive) {
 	g := q.stripeOf(r.Group)
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	head := g.heads[r.Group]
+	head := q.headOf(r.Group)
 	if head == nil {
 		return
 	}

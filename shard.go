@@ -66,13 +66,13 @@ const maxPerLockHold = 128
 //  1. Each unfinished payment has one entry in the slab, and ids leads to it.
 //  2. A ready entry is on a ready list, a delayed one in delays, and one in flight in
 //     leases. A blocked or dead entry is in none of them.
-//  3. due is no later than any timer in the two heaps, and the sweeper knows of it.
-//  4. With a journal, every change has been appended, in the order in which it was made.
+//  3. The shard is advertised for each priority that has a ready entry.
+//  4. due is no later than any timer in the heaps, and the sweeper knows of it.
+//  5. With a journal, every change has been appended, in the order in which it was made.
 type shard struct {
 	// These are read without the mutex, and seldom written.
 	q      *Queue
 	number uint32
-	due    atomic.Int64
 	issuer spec.Issuer // a random UUID that marks the receipts of this shard, in this Queue only
 	ids    idset.Set   // every unfinished and remembered id, compared whole; only Prefetch may skip the mutex
 	_      cpu.Pad
@@ -81,19 +81,26 @@ type shard struct {
 	ready      readyLists
 	newlyReady int32 // payments made ready in this hold of the mutex; unlock wakes a receiver for each
 	counts     [StateDead + 1]int32
-	generation uint64 // of the latest lease
+	turnTaken  [priorityCount]uint8 // payments leased in the shard's present turn
+	generation uint64               // of the latest lease
+	timersSet  uint64               // numbers the timers, to order those with equal times
 	counters   counters
 	slab       slab // stores the entries, which never move, and names each by a slot
-	leases     timerHeap
-	delays     timerHeap
-	timersSet  uint64 // numbers the timers, to order those with equal times
 
-	forgetAt    instant // no later than the first time at which an id is forgotten
-	finishes    uint64
-	idleCount   uint64 // how often the shard has run out of work
-	idleWanted  bool   // a WaitIdle sleeps until that happens again
-	spareExtras spares[extras]
-	record      []byte // scratch space for a journal record
+	// Each priority has its own heaps, so that after a mass expiry a receive can reach
+	// the most urgent payment without firing the timers of all the others.
+	leases, delays [priorityCount]timerHeap
+	due            instant
+	timersOverdue  bool                // fireSomeTimers has left some timers that are due
+	advertised     [priorityCount]bool // a copy of the shard's bits in Queue.advertised
+
+	forgetAt     instant // no later than the first time at which an id is forgotten
+	finishes     uint64
+	idleCount    uint64 // how often the shard has run out of work
+	idleWanted   bool   // a WaitIdle sleeps until that happens again
+	spareExtras  spares[extras]
+	spareMembers spares[member]
+	record       []byte // scratch space for a journal record
 
 	// These don't need the mutex.
 	staleReceipts atomic.Uint64
@@ -114,9 +121,9 @@ func newShard(q *Queue, number int) *shard {
 		// wall clock puts those of a later queue above those of this one.
 		generation: uint64(max(q.clock.Now(), 0)),
 		slab:       slab{maxEmpty: max(sparePages/len(q.shards), 1)},
+		due:        never,
 		forgetAt:   never,
 	}
-	s.due.Store(int64(never))
 	s.ids.Init(q.hasher, q.idMemory, &s.slab)
 	return s
 }
@@ -171,7 +178,7 @@ func (s *shard) accept(sub *submission, p *Payment, now instant) error {
 		}
 	}
 	e := s.insert(sub, p, now)
-	if e.member != nil && !e.member.isHead {
+	if e.member != nil && !e.member.isHead() {
 		s.enterState(e, StateBlocked, now.Add(p.Delay))
 	} else {
 		s.schedule(e, now.Add(p.Delay), now)
@@ -185,9 +192,8 @@ func (s *shard) accept(sub *submission, p *Payment, now instant) error {
 func (s *shard) refuseRepeat(sub *submission, p *Payment, ref idset.Ref) error {
 	var same bool
 	if at, unfinished := ref.Slot(); unfinished {
-		var first Payment
-		s.slab.at(slot(at)).payment(&first)
-		same = first.Amount == p.Amount && first.Currency == p.Currency && first.Group == p.Group && first.Body == p.Body
+		e := s.slab.at(slot(at))
+		same = e.amount == p.Amount && e.currency == p.Currency && e.group() == p.Group && e.body == p.Body
 	} else {
 		same = s.ids.Finished(ref).Fingerprint == sub.fingerprint
 	}
@@ -205,12 +211,12 @@ func (s *shard) insert(sub *submission, p *Payment, submittedAt instant) *entry 
 	e := s.slab.alloc()
 	e.id, e.currency, e.body, e.amount, e.priority = p.ID, p.Currency, p.Body, p.Amount, p.Priority
 	e.submittedAt, e.hash, e.fingerprint = submittedAt, sub.hash, sub.fingerprint
-	if sub.headers != nil || p.Delay != 0 {
+	if len(p.Headers) > 0 || p.Delay != 0 {
 		x := s.ensureExtras(e)
 		x.headers, x.delay = sub.headers, p.Delay
 	}
 	if sub.stripe != nil {
-		e.member = sub.stripe.join(p.Group, s, e.slot)
+		e.member = sub.stripe.join(p.Group, sub.groupHash, s, e.slot)
 	}
 	s.ids.Add(sub.hash, uint32(e.slot))
 	return e
@@ -224,16 +230,16 @@ func (s *shard) enterState(e *entry, state State, at instant) {
 	s.counts[state]++
 	switch state {
 	case StateReady:
-		s.q.notePriority(e.priority.rank())
+		s.advertise(e.priority.rank())
 		s.ready.push(&s.slab, e)
 		s.newlyReady++
 		if e.member != nil {
 			s.q.groupReceivers.Wake(e.member.group, 1)
 		}
 	case StateDelayed:
-		s.setTimer(&s.delays, e)
+		s.setTimer(&s.delays[e.priority.rank()], e)
 	case StateInFlight:
-		s.setTimer(&s.leases, e)
+		s.setTimer(&s.leases[e.priority.rank()], e)
 	case StateDead:
 		s.noteIfIdle()
 	}
@@ -247,9 +253,9 @@ func (s *shard) leaveState(e *entry) {
 	case StateReady:
 		s.ready.remove(&s.slab, e)
 	case StateDelayed:
-		s.delays.remove(e)
+		s.delays[e.priority.rank()].remove(e)
 	case StateInFlight:
-		s.leases.remove(e)
+		s.leases[e.priority.rank()].remove(e)
 	}
 }
 
@@ -333,6 +339,6 @@ func (s *shard) noteIfIdle() {
 	s.idleCount++
 	if s.idleWanted {
 		s.idleWanted = false
-		s.q.idleWaiters.WakeAll()
+		s.q.idleWaiters.Wake("", 1)
 	}
 }

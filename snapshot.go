@@ -25,13 +25,13 @@ func (r *replay) Snapshot(emit func(record []byte) error) error {
 		}
 	}
 	s.ready.each(&s.slab, write)
-	for _, t := range sortedTimers(s.leases, s.delays) {
+	for _, t := range sortedTimers(append(s.leases[:], s.delays[:]...)...) {
 		write(t.entry)
 	}
 	for _, p := range s.slab.pages {
 		p.each(StateDead, write)
 	}
-	for _, head := range r.q.stripes[0].heads {
+	for head := range r.q.stripes[0].heads {
 		for m, more := head, true; more; m, more = m.next, m.next != head {
 			if e := s.slab.at(m.slot); e.state == StateBlocked {
 				write(e)

@@ -3,10 +3,10 @@ package payq
 import (
 	"context"
 	"fmt"
-	"maps"
 	"math/bits"
 
 	"github.com/payq/payq/internal/idset"
+	"github.com/payq/payq/internal/record"
 	"github.com/payq/payq/internal/spec"
 )
 
@@ -44,12 +44,12 @@ func (q *Queue) SubmitBatch(ctx context.Context, ps []Payment) error {
 // A submission holds what is worked out about a payment before any lock is taken.
 // It doesn't point to the payment, which would then escape to the heap.
 type submission struct {
-	shard          *shard            // nil if the payment is invalid
-	stripe         *stripe           // nil without a group
-	headers        map[string]string // the queue's own copy
-	fingerprint    uint64
-	hash           idset.Hash
-	followsRefusal bool // an earlier payment of its group was refused in the same batch
+	shard           *shard  // nil if the payment is invalid
+	stripe          *stripe // nil without a group
+	headers         record.Headers
+	fingerprint     uint64
+	hash, groupHash idset.Hash
+	followsRefusal  bool // an earlier payment of its group was refused in the same batch
 }
 
 // prepare validates p, and fills in sub.
@@ -63,10 +63,11 @@ func (q *Queue) prepare(sub *submission, p *Payment) error {
 	sub.shard, sub.hash = s, hash
 	sub.fingerprint = spec.Fingerprint(p.Amount, p.Currency, p.Group, p.Body)
 	if p.Group != "" {
-		sub.stripe = q.stripeOf(p.Group)
+		sub.groupHash = q.hasher.Hash(p.Group)
+		sub.stripe = q.stripeAt(sub.groupHash)
 	}
 	if len(p.Headers) > 0 {
-		sub.headers = maps.Clone(p.Headers)
+		sub.headers = record.PackHeaders(p.Headers)
 	}
 	return nil
 }
@@ -146,7 +147,7 @@ func submitByShard(b *batch, first int, subs []submission, ps []Payment, now ins
 			} else if !s.mu.TryLock() {
 				continue
 			}
-			if int64(now) >= s.due.Load() {
+			if now >= s.due {
 				now = s.fireDueTimers()
 			}
 			for set := bucket & pending; set != 0; set &= set - 1 {

@@ -12,10 +12,13 @@ import (
 // and prepares memory for new ones. No answer depends on it, because a call either
 // fires the timers that could change its answer, or checks its own lease's deadline.
 //
-// Its two times are lower bounds. They are lowered at once, but raised only when they
-// are reached. So a steady load writes them about once in a lease's length.
+// Its times are lower bounds. They are lowered at once, but raised only when they are
+// reached. So under a steady load, each shard writes here once in a lease's length.
 type sweeper struct {
-	due atomic.Int64 // no later than any shard's due time; written under mu
+	// dueTree is a binary tree in which each node holds the earlier of its children's
+	// times. Node 1 is the root, the children of node i are 2i and 2i+1, and the second
+	// half of the slice holds the shards' due times. It is written under mu.
+	dueTree []atomic.Int64
 
 	mu       sync.Mutex
 	forgetAt instant // no later than any shard's forgetAt
@@ -24,22 +27,48 @@ type sweeper struct {
 	stop, done chan struct{}
 }
 
-func (w *sweeper) init() {
-	w.due.Store(int64(never))
+func (w *sweeper) init(shards int) {
+	w.dueTree = make([]atomic.Int64, 2*shards)
+	for i := range w.dueTree {
+		w.dueTree[i].Store(int64(never))
+	}
 	w.forgetAt = never
 	w.earlier = make(chan struct{}, 1)
 }
 
-// wakeBy makes sure that the sweeper runs by each of these times. It must be called
-// after the shard has lowered its own time.
-func (w *sweeper) wakeBy(due, forgetAt instant) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if int64(due) >= w.due.Load() && forgetAt >= w.forgetAt {
+// due returns a time that is no later than any timer of any shard.
+func (w *sweeper) due() instant { return instant(w.dueTree[1].Load()) }
+
+// setDue changes the shard's due time, and the sweeper's copy of it.
+func (s *shard) setDue(due instant) {
+	if due == s.due {
 		return
 	}
-	w.due.Store(min(w.due.Load(), int64(due)))
-	w.forgetAt = min(w.forgetAt, forgetAt)
+	s.due = due
+	w := &s.q.sweeper
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if due < w.due() {
+		w.wake() // it sets its alarm under mu, so it will see the new time
+	}
+	node := len(s.q.shards) + int(s.number)
+	for t := int64(due); node > 0 && w.dueTree[node].Load() != t; node /= 2 {
+		w.dueTree[node].Store(t)
+		t = min(t, w.dueTree[node^1].Load())
+	}
+}
+
+// forgetBy makes sure that the sweeper frees forgotten ids by the time t.
+func (w *sweeper) forgetBy(t instant) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if t < w.forgetAt {
+		w.forgetAt = t
+		w.wake()
+	}
+}
+
+func (w *sweeper) wake() {
 	select {
 	case w.earlier <- struct{}{}:
 	default:
@@ -49,7 +78,7 @@ func (w *sweeper) wakeBy(due, forgetAt instant) {
 func (w *sweeper) next() instant {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return min(instant(w.due.Load()), w.forgetAt)
+	return min(w.due(), w.forgetAt)
 }
 
 func (q *Queue) startSweeper() {
@@ -76,7 +105,7 @@ func (q *Queue) runSweeper() {
 		case <-q.idMemory.Low():
 			q.idMemory.Fill()
 		}
-		q.fireTimers()
+		q.fireSomeTimers()
 		q.forgetIDs()
 		if next := w.next(); next == never {
 			alarm.Stop()
@@ -86,33 +115,24 @@ func (q *Queue) runSweeper() {
 	}
 }
 
-// fireTimers fires, in every shard, the timers that were due when it was called.
-func (q *Queue) fireTimers() {
-	now := int64(q.clock.Now())
-	if now < q.sweeper.due.Load() {
+// fireSomeTimers calls the method of that name on each shard whose due time has come.
+// Afterwards every payment that was due is ready, or its shard is advertised for it.
+// If timers are left, the due time stays in the past and the sweeper comes straight back.
+func (q *Queue) fireSomeTimers() { q.fireSomeTimersUnder(1, q.clock.Now()) }
+
+func (q *Queue) fireSomeTimersUnder(node int, now instant) {
+	if int64(now) < q.sweeper.dueTree[node].Load() {
 		return
 	}
-	for _, s := range q.shards {
-		if now >= s.due.Load() {
-			s.mu.Lock()
-			s.fireDueTimers()
-			s.unlock()
-		}
+	if node < len(q.shards) {
+		q.fireSomeTimersUnder(2*node, now)
+		q.fireSomeTimersUnder(2*node+1, now)
+		return
 	}
-	q.raiseDue()
-}
-
-// raiseDue raises the sweeper's due time to the earliest of the shards'. A shard
-// lowers its own time before the sweeper's, so none is missed while mu is held. It
-// never lowers the time, because only wakeBy wakes the sweeper when it does so.
-func (q *Queue) raiseDue() {
-	q.sweeper.mu.Lock()
-	defer q.sweeper.mu.Unlock()
-	due := int64(never)
-	for _, s := range q.shards {
-		due = min(due, s.due.Load())
-	}
-	q.sweeper.due.Store(max(due, q.sweeper.due.Load()))
+	s := q.shards[node-len(q.shards)]
+	s.mu.Lock()
+	s.fireSomeTimers(q.clock.Now())
+	s.unlock()
 }
 
 // fireDueTimers ends the leases and delays that are due, and returns the present time,
@@ -121,10 +141,10 @@ func (q *Queue) raiseDue() {
 func (s *shard) fireDueTimers() instant {
 	for {
 		now := s.q.clock.Now()
-		if int64(now) < s.due.Load() {
-			return now
+		if now >= s.due {
+			s.fireSomeTimers(now)
 		}
-		if firedAll := s.fireSomeTimers(now); firedAll {
+		if now < s.due {
 			return now
 		}
 		s.unlock()
@@ -133,21 +153,28 @@ func (s *shard) fireDueTimers() instant {
 	}
 }
 
-// fireSomeTimers fires up to maxPerLockHold of the timers that are due. Each takes
-// effect as of its own time, so that its payment keeps its turn in the ready list.
-func (s *shard) fireSomeTimers(now instant) (firedAll bool) {
-	for range maxPerLockHold {
-		switch t := s.nextTimer(); {
-		case t.at > now:
-			s.due.Store(int64(t.at))
-			return true
-		case t.entry.state == StateInFlight:
-			s.expire(t.entry, t.at)
-		default:
-			s.requeue(t.entry, t.at, t.at)
+// fireSomeTimers fires the earliest due timers of each priority, up to maxPerLockHold
+// in all. Each takes effect as of its own time, so that its payment keeps its place in
+// the ready list. A priority with timers left is advertised, so receivers come for them.
+func (s *shard) fireSomeTimers(now instant) {
+	due := never
+	for rank := range priorityCount {
+		t := s.nextTimer(rank)
+		for fired := 0; t.at <= now && fired < maxPerLockHold/priorityCount; fired++ {
+			if t.entry.state == StateInFlight {
+				s.expire(t.entry, t.at)
+			} else {
+				s.requeue(t.entry, t.at, t.at)
+			}
+			t = s.nextTimer(rank)
 		}
+		if t.at <= now {
+			s.advertise(rank)
+		}
+		due = min(due, t.at)
 	}
-	return false
+	s.timersOverdue = due <= now
+	s.setDue(due)
 }
 
 // forgetTime returns when an id that finishes now is forgotten, which is between one
@@ -181,7 +208,7 @@ func (q *Queue) forgetIDs() {
 		next = min(next, s.forgetAt)
 		s.unlock()
 	}
-	w.wakeBy(never, next)
+	w.forgetBy(next)
 	if next == never {
 		q.idMemory.Empty()
 	}
@@ -201,6 +228,6 @@ func (s *shard) forgetSomeIDs(now instant) {
 func (s *shard) scheduleForgetting(t instant) {
 	if t < s.forgetAt {
 		s.forgetAt = t
-		s.q.sweeper.wakeBy(never, t)
+		s.q.sweeper.forgetBy(t)
 	}
 }

@@ -63,7 +63,7 @@ func journalBackend(shards int, newJournal func(*testing.T) opener) queuetest.Ba
 // The runs in memory have the processors to themselves, so that their races overlap.
 func TestSuiteInMemory(t *testing.T) {
 	t.Run("OneShard", func(t *testing.T) { queuetest.Run(t, memoryBackend(1)) })
-	t.Run("ManyShards", func(t *testing.T) { queuetest.Run(t, memoryBackend(16)) })
+	t.Run("ManyShards", func(t *testing.T) { queuetest.Run(t, memoryBackend(70)) })
 }
 
 func TestSuiteOnAJournal(t *testing.T) {

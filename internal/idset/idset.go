@@ -20,6 +20,9 @@ const Never = math.MaxInt64
 // Hash places an id in the index.
 type Hash uint32
 
+// HashBits is the width of a Hash.
+const HashBits = 28
+
 // Hasher hashes ids under a random seed, because they come from outside and
 // could otherwise be chosen to collide. It is safe for concurrent use.
 type Hasher struct{ seed maphash.Seed }

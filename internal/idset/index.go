@@ -27,7 +27,7 @@ type route struct {
 	address atomic.Uintptr // of the segment's lines, so that a prefetch waits for one load less
 }
 
-func (d *directory) position(h Hash) int { return int(h >> ((hashBits - d.depth) & 31)) }
+func (d *directory) position(h Hash) int { return int(h >> ((HashBits - d.depth) & 31)) }
 
 func (r *route) set(g *segment) {
 	r.segment.Store(g)
@@ -112,7 +112,7 @@ func (x *index) split(h Hash) {
 	if len(low.lines) > len(upper.lines) {
 		upper.lines = make([]line, len(low.lines))
 	}
-	bit := Hash(1) << (hashBits - low.depth)
+	bit := Hash(1) << (HashBits - low.depth)
 	x.assign(h|bit, upper)
 	low.shareWith(upper)
 
@@ -128,7 +128,7 @@ func (x *index) split(h Hash) {
 // merge joins h's segment with the one it was split from, if both are sparse.
 func (x *index) merge(h Hash) bool {
 	g := x.segmentOf(h)
-	sibling := x.segmentOf(h ^ 1<<(hashBits-g.depth))
+	sibling := x.segmentOf(h ^ 1<<(HashBits-g.depth))
 	if sibling.depth != g.depth || g.count+sibling.count > maxSegmentWords/2 {
 		return false
 	}

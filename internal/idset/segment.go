@@ -5,8 +5,7 @@ package idset
 type word uint64
 
 const (
-	hashBits = 28
-	refBits  = 64 - hashBits
+	refBits = 64 - HashBits
 
 	lineWords = 8
 	// A split moves one segment's words, which bounds the pause at microseconds.

@@ -122,13 +122,12 @@ func (d *decoder) generation() uint64 {
 func (d *decoder) payment(p *Payment) {
 	p.ID, p.Amount, p.Currency, p.Group = d.text(), int64(d.number(math.MaxInt64)), d.text(), d.text()
 	p.Priority, p.Delay, p.Body = int8(d.byte()), time.Duration(d.number(math.MaxInt64)), d.text()
-	for n := d.number(spec.MaxHeaders); n > 0 && !d.failed; n-- {
-		if p.Headers == nil {
-			p.Headers = map[string]string{}
-		}
-		key := d.text()
-		p.Headers[key] = d.text()
+	p.Headers.count = int(d.number(spec.MaxHeaders))
+	texts := d.rest
+	for range 2 * p.Headers.count {
+		d.bytes(d.number(spec.MaxHeaderBytes))
 	}
+	p.Headers.texts = string(texts[:len(texts)-len(d.rest)])
 	p.SubmittedAt = int64(d.word())
 }
 

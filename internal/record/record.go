@@ -46,7 +46,7 @@ type Payment struct {
 	Amount                    int64
 	Priority                  int8
 	Delay                     time.Duration
-	Headers                   map[string]string
+	Headers                   Headers
 	SubmittedAt               int64
 }
 
@@ -72,10 +72,8 @@ func AppendSubmit(b []byte, p *Payment, m *MutableState) []byte {
 	b = binary.AppendUvarint(b, uint64(p.Amount))
 	b = appendText(appendText(b, p.Currency), p.Group)
 	b = binary.AppendUvarint(append(b, byte(p.Priority)), uint64(p.Delay))
-	b = binary.AppendUvarint(appendText(b, p.Body), uint64(len(p.Headers)))
-	for key, value := range p.Headers {
-		b = appendText(appendText(b, key), value)
-	}
+	b = binary.AppendUvarint(appendText(b, p.Body), uint64(p.Headers.count))
+	b = append(b, p.Headers.texts...)
 	return appendMutableState(appendWord(b, p.SubmittedAt), m)
 }
 

@@ -44,12 +44,24 @@ func Invalid(cause string) error {
 	return fmt.Errorf("%w: %s", ErrInvalid, cause)
 }
 
+// An idError is an everyday refusal that names an id. Most callers only test its kind,
+// and formatting it costs more than the whole call, so that waits until it is printed.
+type idError struct {
+	kind   error
+	format string // with verbs for the kind and the id
+	id     string
+}
+
+func (e *idError) Error() string { return fmt.Sprintf(e.format, e.kind, e.id) }
+
+func (e *idError) Unwrap() error { return e.kind }
+
 // Repeat is the answer to a submit of an id that is already known.
 func Repeat(id string, sameFields bool) error {
 	if sameFields {
-		return fmt.Errorf("%w: id %q was already accepted", ErrDuplicate, id)
+		return &idError{ErrDuplicate, "%v: id %q was already accepted", id}
 	}
-	return fmt.Errorf("%w: id %q was already accepted with another Amount, Currency, Group or Body", ErrConflict, id)
+	return &idError{ErrConflict, "%v: id %q was already accepted with another Amount, Currency, Group or Body", id}
 }
 
 // Skipped is the answer to a batch item behind a refused item of its group.
@@ -64,12 +76,12 @@ func HoldsGroup(err error) bool {
 
 // Stale is the answer to a receipt that isn't that of id's live lease.
 func Stale(id string) error {
-	return fmt.Errorf("%w: it is not that of a live lease on %q", ErrStaleReceipt, id)
+	return &idError{ErrStaleReceipt, "%v: it is not that of a live lease on %q", id}
 }
 
 // NotFound is the answer about an unknown id.
 func NotFound(id string) error {
-	return fmt.Errorf("%w: id %q", ErrNotFound, id)
+	return &idError{ErrNotFound, "%v: id %q", id}
 }
 
 // WrongState is the answer to a verb that the state of payment id forbids.
