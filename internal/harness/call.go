@@ -66,6 +66,11 @@ func (h *handle) close() (leaked string, err error) {
 }
 
 func (h *handle) do(ctx context.Context, req request) reply {
+	if h.spec.CallTimeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, h.spec.CallTimeout)
+		defer cancel()
+	}
 	rep := reply{Seq: req.Seq, Events: req.Events}
 	var err error
 	switch {

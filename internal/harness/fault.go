@@ -14,7 +14,7 @@ const minOpsPerFault = 100
 func (c *client) injectFaults() {
 	defer c.injecting.Store(false)
 	var schedule []Fault
-	for _, f := range append(slices.Clip(c.target.Faults), Fault{"kills", c.target.Kills, c.killOne}) {
+	for _, f := range append(slices.Clip(c.target.Faults), Fault{"kills", c.target.Kills, c.killOne}, Fault{"freezes", c.target.Freezes, c.freezeOne}) {
 		schedule = append(schedule, slices.Repeat([]Fault{f}, f.Times)...)
 	}
 	c.random.Shuffle(len(schedule), func(i, j int) { schedule[i], schedule[j] = schedule[j], schedule[i] })
@@ -43,9 +43,11 @@ func (c *client) awaitOps(n int64) bool {
 	return true
 }
 
-func (c *client) killOne() error {
-	return c.hosts[c.random.IntN(len(c.hosts))].(*remote).replace(c.recordRestart)
-}
+func (c *client) anyChild() *remote { return c.hosts[c.random.IntN(len(c.hosts))].(*remote) }
+
+func (c *client) killOne() error { return c.anyChild().replace(c.recordRestart) }
+
+func (c *client) freezeOne() error { return freeze(c.anyChild().child.cmd.Process, 2*c.Visibility) }
 
 // recordRestart records that the queue has no owner at this instant.
 func (r *run) recordRestart() {

@@ -67,8 +67,8 @@ func Run(ctx context.Context, cfg Config, target Target, progress func(Progress)
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
-	if target.Kills > 0 && target.Processes == 0 {
-		return nil, errors.New("only a child process can be killed")
+	if target.Kills+target.Freezes > 0 && target.Processes == 0 {
+		return nil, errors.New("only a child process can be killed or frozen")
 	}
 	if cfg.Seed == 0 {
 		cfg.Seed = 1 + rand.Uint64N(math.MaxUint32) // short, and exact as a JSON number

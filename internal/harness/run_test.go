@@ -169,6 +169,20 @@ func TestAnErrorOutsideTheContractFailsTheRun(t *testing.T) {
 	assert.Equal(t, "ack: "+payq.ErrUnavailable.Error(), report.Error)
 }
 
+func TestACallThatTimesOutHasAnUnknownOutcomeAndIsRepeated(t *testing.T) {
+	var acks atomic.Int64
+	target := faulty{ack: func(ctx context.Context, q Queue, id string, r payq.Receipt) error {
+		if acks.Add(1) == 100 {
+			<-ctx.Done()
+		}
+		return q.Ack(ctx, id, r)
+	}}.target()
+	target.Storage, target.CallTimeout = Database, 200*time.Millisecond
+	report := mustRun(t, short(), target)
+	assert.Equal(t, Passed, report.Verdict, report)
+	assert.Positive(t, report.Counts.Unknown)
+}
+
 func TestAChildThatDiesByItselfFailsTheRun(t *testing.T) {
 	report := mustRun(t, short(), Target{Spec: Spec{Storage: Memory, Name: crashing}, Processes: 1})
 	assert.Equal(t, Failed, report.Verdict)

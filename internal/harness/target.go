@@ -40,6 +40,9 @@ type Spec struct {
 	Name    string
 
 	Shards, Capacity int
+	// CallTimeout ends a call that takes longer, and its outcome is then unknown.
+	// 0 means no limit. It is meant for a Database whose connections may go silent.
+	CallTimeout time.Duration
 	// Run takes these two from the workload.
 	Visibility    time.Duration
 	MaxDeliveries int
@@ -58,8 +61,10 @@ type Target struct {
 	Processes int
 
 	// Kills is how many times a child is killed and replaced.
-	Kills  int
-	Faults []Fault
+	Kills int
+	// Freezes is how many times a child is stopped for two visibility timeouts.
+	Freezes int
+	Faults  []Fault
 }
 
 // A Fault is a failure caused from outside the queue, such as a cut connection.
