@@ -22,11 +22,13 @@ type Proxy struct {
 	cancel   context.CancelFunc // ends dials in progress
 	relays   sync.WaitGroup
 
-	mu      sync.Mutex
-	changed sync.Cond // a link was resumed or dropped
-	target  string
-	links   map[*link]struct{}
-	closed  bool
+	mu       sync.Mutex
+	changed  sync.Cond // a link was resumed or dropped
+	target   string
+	links    map[*link]struct{}
+	trap     trap
+	isolated bool // new connections begin stalled
+	closed   bool
 }
 
 // A link is one relayed connection. Proxy.mu guards its flags.
@@ -101,8 +103,22 @@ func (p *Proxy) Stall(ports ...int) int {
 	return p.each(ports, func(l *link) { l.stalled = true })
 }
 
+// Isolate stalls all connections, new ones too, until [Proxy.Resume]. To the
+// server the clients look frozen: not even a cancel request arrives.
+func (p *Proxy) Isolate() {
+	p.setIsolated(true)
+	p.Stall()
+}
+
+func (p *Proxy) setIsolated(isolated bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.isolated = isolated
+}
+
 // Resume lets stalled connections carry on where they stopped.
 func (p *Proxy) Resume() {
+	p.setIsolated(false)
 	p.each(nil, func(l *link) { l.stalled = false })
 	p.changed.Broadcast()
 }
@@ -169,19 +185,26 @@ func (p *Proxy) connect(ctx context.Context, client net.Conn) {
 		p.drop(l)
 		return
 	}
+	l.stalled = p.isolated
 	p.links[l] = struct{}{}
-	p.relays.Go(func() { p.relay(l, server, client) })
-	p.relays.Go(func() { p.relay(l, client, server) })
+	p.relays.Go(func() { p.relay(l, ToServer, server, client) })
+	p.relays.Go(func() { p.relay(l, ToClient, client, server) })
 }
 
-func (p *Proxy) relay(l *link, dst, src net.Conn) {
+func (p *Proxy) relay(l *link, direction Direction, dst, src net.Conn) {
+	var messages framer
 	buf := make([]byte, 32<<10)
 	for {
 		n, readErr := src.Read(buf)
 		if !p.awaitFlow(l) {
 			return
 		}
-		if _, writeErr := dst.Write(buf[:n]); readErr != nil || writeErr != nil {
+		passed := p.stallIfTrapped(l, direction, &messages, buf[:n])
+		_, writeErr := dst.Write(buf[:passed])
+		if passed < n && p.awaitFlow(l) {
+			_, writeErr = dst.Write(buf[passed:n])
+		}
+		if readErr != nil || writeErr != nil {
 			break
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/url"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -119,4 +120,66 @@ func TestProxyRefusesAURLThatItCannotRewrite(t *testing.T) {
 		_, _, err := parseTarget(bad)
 		assert.ErrorIs(t, err, errTarget, bad)
 	}
+}
+
+func TestProxyStallsAtTheChosenMessage(t *testing.T) {
+	messages := []string{"\x00\x00\x00\x06hi", "Q\x00\x00\x00\x07\x00Q\x00", "S\x00\x00\x00\x04", "X\x00\x00\x00\x04"}
+	stream := strings.Join(messages, "")
+	for _, direction := range []Direction{ToServer, ToClient} {
+		for i := range messages {
+			b := newBackend(t)
+			p := NewProxy(t, b.url)
+			from := dial(t, p)
+			to, err := b.Accept()
+			require.NoError(t, err)
+			t.Cleanup(func() { _ = to.Close() })
+			if direction == ToClient {
+				from, to = to, from
+			}
+			stalled := p.StallAt(direction, i+1)
+			_, err = io.WriteString(from, stream)
+			require.NoError(t, err)
+			<-stalled
+
+			got := make([]byte, len(stream))
+			passed := len(strings.Join(messages[:i], ""))
+			_, err = io.ReadFull(to, got[:passed])
+			require.NoError(t, err)
+			require.ErrorIs(t, readByte(to, 20*time.Millisecond), os.ErrDeadlineExceeded)
+			b.connect(t, p)
+
+			p.Resume()
+			require.NoError(t, to.SetReadDeadline(time.Now().Add(patience)))
+			_, err = io.ReadFull(to, got[passed:])
+			require.NoError(t, err)
+			assert.Equal(t, stream, string(got))
+		}
+	}
+}
+
+func TestMessagesAreFoundWhenTheyArriveByteByByte(t *testing.T) {
+	var f framer
+	var starts []int
+	for i, b := range []byte("\x00\x00\x00\x06hi" + "Q\x00\x00\x00\x05\x00" + "S\x00\x00\x00\x04" + "X") {
+		if len(f.header) == 0 {
+			starts = append(starts, i)
+		}
+		require.Equal(t, 1, f.consume([]byte{b}))
+	}
+	assert.Equal(t, []int{0, 6, 12, 17}, starts)
+}
+
+func TestAnIsolatedProxyStallsNewConnectionsToo(t *testing.T) {
+	b := newBackend(t)
+	p := NewProxy(t, b.url)
+	p.Isolate()
+	_, err := dial(t, p).Write([]byte{1})
+	require.NoError(t, err)
+	server, err := b.Accept()
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = server.Close() })
+	require.ErrorIs(t, readByte(server, 50*time.Millisecond), os.ErrDeadlineExceeded)
+	p.Resume()
+	require.NoError(t, readByte(server, patience))
+	b.connect(t, p)
 }
