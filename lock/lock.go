@@ -9,6 +9,7 @@
 package lock
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -83,10 +84,7 @@ func validate(ctx context.Context, q Queue, resource string, ttl time.Duration) 
 	if err := spec.ContextErr(ctx); err != nil {
 		return err
 	}
-	if q == nil {
-		return spec.Invalid("the queue is nil")
-	}
-	if err := spec.CheckName("resource", resource); err != nil {
+	if err := cmp.Or(spec.CheckQueue(q), spec.CheckName("resource", resource)); err != nil {
 		return err
 	}
 	if ttl == 0 {
@@ -108,8 +106,8 @@ func (l *Lock) Context() context.Context { return l.ctx }
 // Release ends the lock's context and then frees the lock. It returns
 // [payq.ErrStaleReceipt] if the lock had run out, so that another may have held it.
 //
-// [payq.ErrUnavailable] is retried until ctx ends, for at most the longer of ttl
-// and two seconds. A ctx that has already ended, such as the lock's own, is
+// An outage or a silent connection is retried until ctx ends, for at most the longer
+// of ttl and two seconds. A ctx that has already ended, such as the lock's own, is
 // replaced by a limit of two seconds.
 //
 // After any other error the lock runs out within ttl, or Release can be tried
@@ -136,7 +134,7 @@ func (l *Lock) Release(ctx context.Context) error {
 		return l.result
 	}
 
-	err := retryUnavailable(ctx, func() error {
+	err := heartbeat.Persist(ctx, min(l.lease.Length, limit), func(ctx context.Context) error {
 		err := l.waiter.queue.Ack(ctx, l.lease.ID, l.lease.Receipt)
 		l.ackUncertain = l.ackUncertain || (err != nil && !errors.Is(err, payq.ErrStaleReceipt))
 		return err
@@ -155,9 +153,4 @@ func (l *Lock) Release(ctx context.Context) error {
 	}
 	l.released = true
 	return l.result
-}
-
-// retryUnavailable repeats call while it returns ErrUnavailable, until ctx ends.
-func retryUnavailable(ctx context.Context, call func() error) error {
-	return heartbeat.Retry(ctx, call(), call)
 }

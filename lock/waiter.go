@@ -10,6 +10,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/heartbeat"
 )
 
 // The ids of the two kinds of message. Processes of different versions share a
@@ -50,18 +51,14 @@ type waiter struct {
 // wait submits a request, and returns the lease that stands for the lock.
 func (w *waiter) wait(ctx context.Context, ttl time.Duration) (payq.Message, error) {
 	w.requestID = requestPrefix + uuid.NewString()
-	err := retryUnavailable(ctx, func() error { return w.submit(ctx, w.requestID) })
+	err := heartbeat.Persist(ctx, ttl, func(ctx context.Context) error { return w.submit(ctx, w.requestID) })
 	if err != nil && !errors.Is(err, payq.ErrDuplicate) {
 		return payq.Message{}, err
 	}
 	w.submitted = true
 
 	for late := 0; late < maxLateLeases; {
-		var head payq.Message
-		err := retryUnavailable(ctx, func() (err error) {
-			head, err = w.queue.Receive(ctx, payq.FromGroup(w.resource), payq.WithVisibility(ttl))
-			return err
-		})
+		head, err := w.receiveHead(ctx, ttl)
 		if err != nil {
 			return payq.Message{}, err
 		}
@@ -83,12 +80,23 @@ func (w *waiter) wait(ctx context.Context, ttl time.Duration) (payq.Message, err
 		ttl, maxLateLeases, payq.ErrStaleReceipt)
 }
 
+// receiveHead waits for the group's head, and retries while the queue is unavailable.
+// Its tries have no timeout, since waiting is what they are for.
+func (w *waiter) receiveHead(ctx context.Context, ttl time.Duration) (head payq.Message, err error) {
+	receive := func() (err error) {
+		head, err = w.queue.Receive(ctx, payq.FromGroup(w.resource), payq.WithVisibility(ttl))
+		return err
+	}
+	err = heartbeat.Retry(ctx, receive(), receive)
+	return head, err
+}
+
 // discard acks m to remove it from the group. It goes on when ctx ends, because a
 // lease left on the head would block every waiter.
 func (w *waiter) discard(ctx context.Context, m payq.Message) error {
 	ctx, cancel := cleanupContext(ctx)
 	defer cancel()
-	return retryUnavailable(ctx, func() error { return w.queue.Ack(ctx, m.ID, m.Receipt) })
+	return heartbeat.Persist(ctx, cleanupTimeout, func(ctx context.Context) error { return w.queue.Ack(ctx, m.ID, m.Receipt) })
 }
 
 // withdraw takes back the waiter's request, and hands on the withdrawals that it

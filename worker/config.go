@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"reflect"
 	"time"
 
 	"github.com/payq/payq/internal/heartbeat"
@@ -33,10 +32,11 @@ type Config struct {
 	ShutdownTimeout time.Duration
 	// Backoff gives the delay after a failed delivery, from that delivery's number.
 	// It is called concurrently, and its result is clamped to 0 to 10 years.
-	// Nil means ExponentialBackoff(time.Second, 15*time.Minute).
+	// Nil means ExponentialBackoff(time.Second, 15*time.Minute), which is also used
+	// if it panics.
 	Backoff func(deliveries int) time.Duration
 	// Limiter, such as a *rate.Limiter, is waited for before each payment is leased.
-	// Nil means no limit.
+	// Nil means no limit. If it panics, it is asked again after a pause.
 	Limiter interface{ Wait(context.Context) error }
 	// Logger gets failures, lost leases and outages. It never gets a Body, a header,
 	// or the text of a handler's error or panic, which could quote them.
@@ -45,7 +45,7 @@ type Config struct {
 }
 
 func (c Config) validate() error {
-	if holdsNilPointer(c.Limiter) {
+	if spec.HoldsNilPointer(c.Limiter) {
 		return spec.Invalid(fmt.Sprintf("the Limiter is a nil %T: leave it unset for no limit", c.Limiter))
 	}
 	return cmp.Or(
@@ -57,20 +57,12 @@ func (c Config) validate() error {
 	)
 }
 
-// holdsNilPointer reports whether an interface holds a nil pointer, which == nil
-// misses. Calling its methods would panic on a goroutine where the caller of Run
-// can't recover.
-func holdsNilPointer[I any](value I) bool {
-	v := reflect.ValueOf(value)
-	return v.Kind() == reflect.Pointer && v.IsNil()
-}
-
 func (c Config) withDefaults() Config {
 	if c.Name == "" {
 		c.Name = defaultName()
 	}
 	if c.Backoff == nil {
-		c.Backoff = ExponentialBackoff(time.Second, 15*time.Minute)
+		c.Backoff = defaultBackoff
 	}
 	c.Concurrency = cmp.Or(c.Concurrency, 16)
 	c.Timeout = cmp.Or(c.Timeout, 15*time.Minute)
@@ -78,6 +70,8 @@ func (c Config) withDefaults() Config {
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	return c
 }
+
+var defaultBackoff = ExponentialBackoff(time.Second, 15*time.Minute)
 
 func defaultName() string {
 	host, err := os.Hostname()

@@ -2,9 +2,13 @@ package worker
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/payq/payq/internal/heartbeat"
+	"github.com/payq/payq/internal/spec"
 )
 
 // handlerContext is the context of one handler call. Creating a standard context
@@ -15,7 +19,7 @@ import (
 //
 // It is never reused, because a handler may keep it.
 type handlerContext struct {
-	pool     *pool
+	slot     *slot
 	deadline time.Time
 	returned atomic.Bool
 	once     sync.Once
@@ -24,22 +28,29 @@ type handlerContext struct {
 
 type builtContext struct {
 	context.Context
-	cancel context.CancelCauseFunc
+	untimed context.Context // the parent, which ends for every reason but the deadline
+	cancel  context.CancelCauseFunc
 }
 
 func (c *handlerContext) Deadline() (time.Time, bool) { return c.deadline, true }
 func (c *handlerContext) Done() <-chan struct{}       { return c.build().Done() }
 func (c *handlerContext) Err() error                  { return c.build().Err() }
-func (c *handlerContext) Value(key any) any           { return c.build().Value(key) }
+
+func (c *handlerContext) Value(key any) any {
+	if key == (heartbeat.ClockKey{}) {
+		return c
+	}
+	return c.build().Value(key)
+}
 
 // String keeps a handler that prints its context from reading the pool's fields.
 func (c *handlerContext) String() string { return "worker handler context" }
 
 func (c *handlerContext) build() *builtContext {
 	c.once.Do(func() {
-		parent, cancel := context.WithCancelCause(c.pool.handling)
+		parent, cancel := context.WithCancelCause(c.slot.pool.handling)
 		ctx, stopTimer := context.WithDeadline(parent, c.deadline)
-		c.built.Store(&builtContext{ctx, func(cause error) {
+		c.built.Store(&builtContext{ctx, parent, func(cause error) {
 			cancel(cause)
 			stopTimer()
 		}})
@@ -58,6 +69,39 @@ func (c *handlerContext) end() {
 	if built := c.built.Load(); built != nil {
 		built.cancel(nil)
 	}
+}
+
+// OffClock implements [heartbeat.Clock]. ctx is c, or derives from it. A context's
+// deadline can't move, so the handler goes on with a new context.
+func (c *handlerContext) OffClock(ctx context.Context, wait func(context.Context) error) (context.Context, error) {
+	if deadline, _ := ctx.Deadline(); !deadline.Equal(c.deadline) {
+		return ctx, wait(ctx)
+	}
+	untimed := c.build().untimed
+	if ctx != context.Context(c) {
+		untimed = withoutTimeout(ctx, untimed)
+	}
+	left := time.Until(c.deadline)
+	c.slot.moveTimeout(c, time.Now().Add(spec.MaxDuration))
+	err := wait(untimed)
+	deadline := time.Now().Add(left)
+	c.slot.moveTimeout(c, deadline)
+	timed, cancel := context.WithDeadline(untimed, deadline)
+	_ = cancel // untimed ends when the handler returns, which releases the timer
+	return timed, err
+}
+
+// withoutTimeout returns a context with the values of derived, a context that a user's
+// middleware has made. It ends when that is canceled, or when untimed ends.
+func withoutTimeout(derived, untimed context.Context) context.Context {
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(derived))
+	context.AfterFunc(untimed, func() { cancel(context.Cause(untimed)) })
+	context.AfterFunc(derived, func() {
+		if errors.Is(derived.Err(), context.Canceled) {
+			cancel(context.Cause(derived))
+		}
+	})
+	return ctx
 }
 
 // withoutDeadline hides a context's deadline, but still ends with it. A

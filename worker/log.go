@@ -27,9 +27,22 @@ type logger struct {
 	lastOutage time.Time
 }
 
+// write survives a panic of the user's slog.Handler, which it has no way to log.
+func (l *logger) write(level slog.Level, text string, attrs ...slog.Attr) {
+	defer func() { _ = recover() }()
+	l.out.LogAttrs(l.ctx, level, text, attrs...)
+}
+
+// recoverPanic, when deferred, stops and logs a panic in the named field of Config.
+func (l *logger) recoverPanic(field string) {
+	if value := recover(); value != nil {
+		l.write(slog.LevelError, field+" panicked", slog.String("type", fmt.Sprintf("%T", value)), slog.String("stack", stackTrace(0)))
+	}
+}
+
 func (l *logger) payment(level slog.Level, text string, m *payq.Message, attrs ...slog.Attr) {
 	all := append([]slog.Attr{slog.String("id", m.ID), slog.Int("deliveries", m.Deliveries)}, attrs...)
-	l.out.LogAttrs(l.ctx, level, text, all...)
+	l.write(level, text, all...)
 }
 
 func (l *logger) failure(m *payq.Message, r *result) {
@@ -44,8 +57,24 @@ func (l *logger) failure(m *payq.Message, r *result) {
 	}
 }
 
+func (l *logger) suspect(m *payq.Message) {
+	l.payment(slog.LevelWarn, "isolating a payment whose lease expired", m)
+}
+
+func (l *logger) overdue(id string, timeout time.Duration) {
+	l.write(slog.LevelError, "handler is still running after its Timeout", slog.String("id", id), slog.Duration("timeout", timeout))
+}
+
+func (l *logger) allOverdue(ids []string) {
+	l.write(slog.LevelError, "no handler is free: all are still running after their Timeout", slog.Any("ids", ids))
+}
+
 func (l *logger) notStarted(m *payq.Message) {
 	l.payment(slog.LevelWarn, "payment arrived too late to start", m)
+}
+
+func (l *logger) slowToSettle(m *payq.Message, r *result, err error) {
+	l.payment(slog.LevelWarn, "still trying to record the result", m, slog.String("action", r.verb.String()), slog.Any("error", err))
 }
 
 func (l *logger) notSettled(m *payq.Message, r *result, err error, retried bool) {
@@ -64,7 +93,7 @@ func (l *logger) notSettled(m *payq.Message, r *result, err error, retried bool)
 // cancellation at the end of Run.
 func (l *logger) renewalsEnded(id string, err error) {
 	if err != nil && !errors.Is(err, payq.ErrStaleReceipt) && !errors.Is(err, context.Canceled) {
-		l.out.LogAttrs(l.ctx, slog.LevelWarn, "lease not renewed", slog.String("id", id), slog.Any("error", err))
+		l.write(slog.LevelWarn, "lease not renewed", slog.String("id", id), slog.Any("error", err))
 	}
 }
 
@@ -76,14 +105,15 @@ func (l *logger) outage(err error) {
 	}
 	l.mu.Unlock()
 	if due {
-		l.out.LogAttrs(l.ctx, slog.LevelWarn, "queue unavailable", slog.Any("error", err))
+		l.write(slog.LevelWarn, "queue unavailable", slog.Any("error", err))
 	}
 }
 
 // stackTrace lists the callers without the argument words that debug.Stack
-// prints, which can be bytes of a payment.
-func stackTrace() string {
-	const ownFrames = 4 // Callers, stackTrace, resultOfPanic and the deferred call
+// prints, which can be bytes of a payment. skip is the number of calls between the
+// deferred function and this one.
+func stackTrace(skip int) string {
+	ownFrames := 3 + skip // Callers, stackTrace and the deferred function
 	var callers [64]uintptr
 	frames := runtime.CallersFrames(callers[:runtime.Callers(ownFrames, callers[:])])
 	var trace strings.Builder

@@ -72,6 +72,7 @@ func TestSettlingGivesUpOnceTheLeaseIsOver(t *testing.T) {
 	} {
 		subtest(t, name, payq.Config{MaxDeliveries: 1}, func(r *rig) {
 			r.faulty.Inject("Ack", fault)
+			r.faulty.Inject("ChangeVisibility", fault)
 			r.start(worker.Config{Concurrency: 1}, returning(nil))
 			r.submit("a")
 			pass(lease + time.Second)

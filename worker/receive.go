@@ -1,6 +1,8 @@
 package worker
 
 import (
+	"fmt"
+
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/heartbeat"
 )
@@ -40,7 +42,7 @@ func (p *pool) receive(m *payq.Message) error {
 		case <-p.intake.Done():
 			return p.intake.Err()
 		}
-		if err := p.retryUnavailable(func() error { return p.cfg.Limiter.Wait(withoutDeadline{p.intake}) }); err != nil {
+		if err := p.retryUnavailable(p.waitForLimiter); err != nil {
 			return err
 		}
 	}
@@ -48,6 +50,16 @@ func (p *pool) receive(m *payq.Message) error {
 		*m, err = p.queue.Receive(p.intake, p.options...)
 		return err
 	})
+}
+
+var errLimiterPanicked = fmt.Errorf("%w: the limiter panicked", payq.ErrUnavailable)
+
+// waitForLimiter treats a panic as an outage: no payment is leased without a permit,
+// and the limiter is asked again.
+func (p *pool) waitForLimiter() (err error) {
+	err = errLimiterPanicked
+	defer p.log.recoverPanic("Limiter")
+	return p.cfg.Limiter.Wait(withoutDeadline{p.intake})
 }
 
 // retryUnavailable repeats call while it returns ErrUnavailable, until the intake ends.

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/payq/payq/internal/heartbeat"
 )
 
 var (
@@ -76,6 +78,7 @@ type result struct {
 	reason     string // may quote the Body, so it goes to the queue and never to the log
 	typeName   string // the type of the error or panic value, which is safe to log
 	stack      string // of a panic or a Goexit
+	fatal      error  // the reason why Run must stop, if the handler can never work
 }
 
 // resultOf interprets a handler's error. It calls that error's methods, so it
@@ -86,6 +89,10 @@ func resultOf(err error) result {
 	}
 	if errors.Is(err, ErrSettled) {
 		return result{verb: verbNone}
+	}
+	var fatal heartbeat.FatalError
+	if errors.As(err, &fatal) {
+		return result{verb: verbPostpone, fatal: fatal.Err}
 	}
 	r := result{verb: verbNack, useBackoff: true, reason: err.Error(), typeName: fmt.Sprintf("%T", rootCause(err))}
 	var i *instruction
@@ -98,7 +105,7 @@ func resultOf(err error) result {
 // resultOfPanic interprets what recover returned, which is nil after a Goexit.
 // It must run in the deferred call, while the handler's frames are on the stack.
 func resultOfPanic(value any) result {
-	r := result{verb: verbNack, useBackoff: true, stack: stackTrace()}
+	r := result{verb: verbNack, useBackoff: true, stack: stackTrace(1)}
 	if value == nil {
 		r.reason, r.typeName = "the handler called runtime.Goexit", "runtime.Goexit"
 	} else {

@@ -10,25 +10,25 @@ import (
 	"github.com/payq/payq/internal/spec"
 )
 
-const (
-	// Settling is tried for one lease length, after which the receipt is stale. This
-	// is the minimum, so that a short lease doesn't interrupt a slow call.
-	minSettleTime = 5 * time.Second
-	// A settleContext lasts this much longer than needed, so that the payments of
-	// the next second can reuse it.
-	settleSlack = time.Second
-)
+// minSettleTime is the least time for which settling is retried. It keeps a short
+// lease from interrupting a slow call, which may still succeed.
+const minSettleTime = 5 * time.Second
+
+// slowSettleTries is the try of a settling call at which its delay is logged.
+const slowSettleTries = 4
 
 // planRetry sets the final verb and delay for a handler that neither succeeded nor
 // settled its payment, and logs a failure.
 func (p *pool) planRetry(m *payq.Message, r *result) {
 	failed := r.verb != verbPostpone
 	switch {
+	case r.fatal != nil:
+		p.stopWithError(r.fatal)
 	case p.handling.Err() != nil:
 		// The failure may be the shutdown's doing, so it must not count.
 		r.verb = verbPostpone
 	case r.useBackoff:
-		r.delay = p.cfg.Backoff(m.Deliveries)
+		r.delay = p.backoff(m.Deliveries)
 	}
 	r.delay = min(max(r.delay, 0), spec.MaxDuration)
 	if failed {
@@ -36,20 +36,24 @@ func (p *pool) planRetry(m *payq.Message, r *result) {
 	}
 }
 
-// settle records r for s.message, whose handler ended at about the given time.
-func (s *slot) settle(r *result, ended time.Time) {
+// backoff calls Config.Backoff, and uses the default if that panics.
+func (p *pool) backoff(deliveries int) (delay time.Duration) {
+	delay = defaultBackoff(deliveries)
+	defer p.log.recoverPanic("Backoff")
+	return p.cfg.Backoff(deliveries)
+}
+
+// settle records r for s.message, whose lease is known to last until leaseEnd.
+func (s *slot) settle(r *result, leaseEnd time.Time) {
 	p, m := s.pool, &s.message
-	ctx := s.settling.until(p.detached, ended.Add(max(s.leaseLength, minSettleTime)))
+	ctx := s.firstTry.lasting(p.detached, heartbeat.TryTimeout(s.leaseLength, 1))
 	err := p.sendResult(ctx, m, r)
 	if err == nil {
 		return
 	}
-
-	retried := errors.Is(err, payq.ErrUnavailable)
+	retried := isWorthRetrying(err)
 	if retried {
-		retrying, cancel := context.WithDeadline(p.handling, s.settling.deadline)
-		defer cancel()
-		err = heartbeat.Retry(retrying, err, func() error { return p.sendResult(ctx, m, r) })
+		err = s.retrySettling(r, leaseEnd, err)
 	}
 	if heartbeat.IsFinal(err) {
 		p.stopWithError(err)
@@ -57,6 +61,48 @@ func (s *slot) settle(r *result, ended time.Time) {
 	if err != nil {
 		p.log.notSettled(m, r, err, retried)
 	}
+}
+
+// isWorthRetrying reports whether a settling call met an outage, or got no answer in time.
+func isWorthRetrying(err error) bool {
+	return errors.Is(err, payq.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+}
+
+// retrySettling repeats a settling call whose first try failed with err. It renews the
+// lease meanwhile, because an ack can wait much longer than a lease for a transaction
+// that has locked the payment's group. It gives up only when the lease is lost, or at
+// Config.ShutdownTimeout.
+func (s *slot) retrySettling(r *result, leaseEnd time.Time, err error) error {
+	p, m := s.pool, &s.message
+	ctx, giveUp := context.WithCancel(p.handling)
+	defer giveUp()
+	held, markLost := context.WithCancel(ctx)
+	defer markLost()
+	lease := heartbeat.Lease{ID: m.ID, Receipt: m.Receipt, Length: s.leaseLength, Deadline: leaseEnd}
+	earliestEnd := time.Now().Add(minSettleTime)
+	p.renewals.Go(func() {
+		// An error that matters here is met by the settling call too.
+		_ = lease.Keep(p.handling, p.queue, held.Done(), markLost)
+		heartbeat.Sleep(ctx.Done(), time.Until(earliestEnd))
+		giveUp()
+	})
+
+	for try := 2; isWorthRetrying(err) && heartbeat.Pause(ctx, try-1); try++ {
+		if try == slowSettleTries {
+			p.log.slowToSettle(m, r, err)
+		}
+		err = heartbeat.Try(ctx, heartbeat.TryTimeout(s.leaseLength, try), func(ctx context.Context) error {
+			return p.sendResult(ctx, m, r)
+		})
+	}
+	if r.verb == verbAck && isWorthRetrying(err) && p.handling.Err() != nil {
+		// An expiry would count against a payment whose handler succeeded. If this
+		// fails too, the caller's log record already says that the result was lost.
+		_ = heartbeat.Try(p.detached, heartbeat.TryTimeout(s.leaseLength, 1), func(ctx context.Context) error {
+			return p.queue.Postpone(ctx, m.ID, m.Receipt, 0)
+		})
+	}
+	return err
 }
 
 func (p *pool) sendResult(ctx context.Context, m *payq.Message, r *result) error {
@@ -73,24 +119,24 @@ func (p *pool) sendResult(ctx context.Context, m *payq.Message, r *result) error
 	return nil
 }
 
-// settleContext bounds a slot's settling calls, with one timer for many payments.
-type settleContext struct {
+// reusedTimeout bounds a slot's settling calls, with one timer for many payments.
+type reusedTimeout struct {
 	ctx      context.Context
 	cancel   context.CancelFunc
 	deadline time.Time
 }
 
-// until returns a context that ends at t, or up to settleSlack later.
-func (c *settleContext) until(parent context.Context, t time.Time) context.Context {
-	if c.deadline.Before(t) {
+// lasting returns a context that ends after d, or up to a quarter of d later.
+func (c *reusedTimeout) lasting(parent context.Context, d time.Duration) context.Context {
+	if time.Until(c.deadline) < d {
 		c.release()
-		c.deadline = t.Add(settleSlack)
+		c.deadline = time.Now().Add(d + d/4)
 		c.ctx, c.cancel = context.WithDeadline(parent, c.deadline)
 	}
 	return c.ctx
 }
 
-func (c *settleContext) release() {
+func (c *reusedTimeout) release() {
 	if c.cancel != nil {
 		c.cancel()
 	}

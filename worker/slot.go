@@ -14,23 +14,24 @@ import (
 // Most handlers return long before their lease needs renewing, so a slot doesn't
 // set a timer for each. It leaves one timer running, which looks at whichever
 // payment is current when it fires. A payment that is handled quickly then costs
-// one clock read and one allocation, its context.
+// two clock reads and one allocation, its context.
 type slot struct {
 	pool *pool
 
 	// These belong to the slot's goroutine.
 	message     payq.Message
-	started     time.Time     // when the current handler was called
 	leaseLength time.Duration // of a renewal
-	lateInARow  int           // payments in a row that came too late to start
-	settling    settleContext
+	lateInARow  int           // payments that arrived too late to start
+	firstTry    reusedTimeout
 
-	mu           sync.Mutex
-	current      *handlerContext // nil between handlers
-	lease        heartbeat.Lease // as it was received
-	renewing     bool            // current's renewals have begun
-	renewalTimer *time.Timer
-	timerDue     time.Time // zero when the timer is stopped
+	mu        sync.Mutex      // taken before the mutexes of isolation and overdueHandlers
+	current   *handlerContext // nil between handlers
+	lease     heartbeat.Lease // current's, with its latest deadline
+	timeoutAt time.Time       // current's deadline, unless OffClock has moved it
+	renewing  bool            // current's renewals have begun
+	overdue   bool            // current has been reported as outliving its Timeout
+	timer     *time.Timer
+	timerDue  time.Time // zero when the timer is stopped
 }
 
 // serve is the slot's goroutine.
@@ -39,11 +40,11 @@ func (s *slot) serve() {
 		s.handle()
 		s.message = payq.Message{} // an idle slot must not keep a Body alive
 	}
-	s.settling.release()
+	s.firstTry.release()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.renewalTimer != nil {
-		s.renewalTimer.Stop()
+	if s.timer != nil {
+		s.timer.Stop()
 	}
 }
 
@@ -51,15 +52,22 @@ func (s *slot) serve() {
 func (s *slot) handle() {
 	p, m := s.pool, &s.message
 	left := time.Until(m.Deadline)
-	s.started = m.Deadline.Add(-left)
 	s.leaseLength = p.estimateLeaseLength(left)
+	if m.Deliveries >= firstSuspectAttempt && p.cfg.Concurrency > 1 && left > 0 {
+		if admitted := s.admitOrPostpone(left); !admitted {
+			return
+		}
+		left = time.Until(m.Deadline)
+	}
 	if left <= 0 || p.handling.Err() != nil {
+		p.isolation.release(s)
 		s.postponeUnstarted()
 		return
 	}
 	s.lateInARow = 0
 
-	ctx := &handlerContext{pool: p, deadline: s.started.Add(p.cfg.Timeout)}
+	now := m.Deadline.Add(-left) // saves a clock read
+	ctx := &handlerContext{slot: s, deadline: now.Add(p.cfg.Timeout)}
 	s.startTracking(ctx)
 	var r result
 	inGoexit := true
@@ -79,7 +87,7 @@ func (s *slot) handle() {
 // receive takes, so the slot slows down, or the whole backlog would become dead letters.
 func (s *slot) postponeUnstarted() {
 	s.pool.log.notStarted(&s.message)
-	s.settle(&result{verb: verbPostpone}, s.started)
+	s.settle(&result{verb: verbPostpone}, s.message.Deadline)
 	s.lateInARow++
 	if s.lateInARow > 1 {
 		heartbeat.Pause(s.pool.intake, s.lateInARow-1)
@@ -113,16 +121,24 @@ func (s *slot) call(ctx context.Context, r *result) {
 	panicked = false
 }
 
-// startTracking makes ctx current, and makes sure that the timer fires no later than
-// its first renewal is due.
+// startTracking makes ctx current, and makes sure that the timer fires in time for it.
 func (s *slot) startTracking(ctx *handlerContext) {
 	m := &s.message
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.current, s.renewing = ctx, false
+	s.current, s.renewing, s.overdue = ctx, false, false
 	s.lease = heartbeat.Lease{ID: m.ID, Receipt: m.Receipt, Length: s.leaseLength, Deadline: m.Deadline}
-	if due := s.firstRenewal(); s.timerDue.IsZero() || due.Before(s.timerDue) {
-		s.setTimer(due)
+	s.timeoutAt = ctx.deadline
+	s.scheduleTimer()
+}
+
+// moveTimeout sets the time at which a handler's Timeout is over, if it is still running.
+func (s *slot) moveTimeout(handler *handlerContext, at time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.current == handler {
+		s.timeoutAt = at
+		s.scheduleTimer()
 	}
 }
 
@@ -130,55 +146,84 @@ func (s *slot) startTracking(ctx *handlerContext) {
 func (s *slot) finishAndSettle(ctx *handlerContext, r *result) {
 	s.mu.Lock()
 	s.current = nil
-	slow := s.renewing
+	leaseEnd := s.lease.Deadline
+	if s.overdue {
+		s.pool.overdue.remove(s)
+	}
 	s.mu.Unlock()
 	ctx.end()
-
-	ended := s.started // saves a clock read, and is close enough if no renewal was due
-	if slow || r.verb != verbAck {
-		ended = time.Now()
+	if s.message.Deliveries >= firstSuspectAttempt { // other payments skip the shared mutex
+		s.pool.isolation.release(s)
 	}
+
 	if r.verb != verbAck && r.verb != verbNone {
 		s.pool.planRetry(&s.message, r)
 	}
-	s.settle(r, ended)
+	s.settle(r, leaseEnd)
 }
 
 // firstRenewal needs s.mu.
 func (s *slot) firstRenewal() time.Time { return s.lease.Deadline.Add(-s.lease.Margin()) }
 
-// setTimer needs s.mu.
-func (s *slot) setTimer(at time.Time) {
+// overdueAt leaves the current handler a moment to notice its Timeout. It needs s.mu.
+func (s *slot) overdueAt() time.Time {
+	return s.timeoutAt.Add(min(s.pool.cfg.Timeout/10, time.Second))
+}
+
+// scheduleTimer makes the timer fire no later than onTimer next has work for the
+// current handler. It needs s.mu.
+func (s *slot) scheduleTimer() {
+	at := s.overdueAt()
+	if renewal := s.firstRenewal(); !s.renewing && renewal.Before(at) {
+		at = renewal
+	}
+	if !s.timerDue.IsZero() && !at.Before(s.timerDue) {
+		return
+	}
 	s.timerDue = at
-	if s.renewalTimer == nil {
-		s.renewalTimer = time.AfterFunc(time.Until(at), s.onTimer)
+	if s.timer == nil {
+		s.timer = time.AfterFunc(time.Until(at), s.onTimer)
 	} else {
-		s.renewalTimer.Reset(time.Until(at))
+		s.timer.Reset(time.Until(at))
 	}
 }
 
-// onTimer starts the current payment's renewals if they are due, and otherwise waits again.
+// onTimer starts the current payment's renewals, or reports its handler as overdue,
+// if the time for that has come.
 func (s *slot) onTimer() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.timerDue = time.Time{}
-	if s.current == nil || s.renewing {
+	if s.current == nil || s.overdue {
 		return
 	}
-	if due := s.firstRenewal(); time.Until(due) > 0 {
-		s.setTimer(due)
+	if time.Until(s.overdueAt()) <= 0 {
+		s.overdue = true
+		s.current.build().cancel(context.DeadlineExceeded) // ends the renewals
+		s.pool.reportOverdue(s, s.lease.ID)
 		return
 	}
-	s.renewing = true
-	ctx, lease := s.current, s.lease
-	s.pool.renewals.Go(func() { s.pool.renew(ctx.build(), lease) })
+	if !s.renewing && time.Until(s.firstRenewal()) <= 0 {
+		s.renewing = true
+		ctx, lease := s.current, s.lease
+		s.pool.renewals.Go(func() { s.renew(ctx, lease) })
+	}
+	s.scheduleTimer()
 }
 
-// renew keeps a lease until its handler's context ends. The slot doesn't wait for
-// it, since a renewal can be blocked by the handler's own transaction.
-func (p *pool) renew(ctx *builtContext, lease heartbeat.Lease) {
+// renew keeps a lease until its handler returns or is overdue. The slot doesn't wait
+// for it, since a renewal can be blocked by the handler's own transaction.
+func (s *slot) renew(handler *handlerContext, lease heartbeat.Lease) {
+	lease.Renewed = func(deadline time.Time) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.current == handler {
+			s.lease.Deadline = deadline
+		}
+	}
+	p, ctx := s.pool, handler.build()
 	// A loss isn't logged here: a handler that settles its own payment causes one.
-	err := lease.Keep(p.handling, p.queue, ctx.Done(), func() { ctx.cancel(ErrLeaseLost) })
+	err := lease.Keep(p.handling, p.queue, ctx.untimed.Done(), func() { ctx.cancel(ErrLeaseLost) })
 	if heartbeat.IsFinal(err) {
 		p.stopWithError(err)
 	}

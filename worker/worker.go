@@ -16,6 +16,7 @@
 package worker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -28,6 +29,9 @@ import (
 )
 
 // Queue is what [Run] needs of a queue. Every payq backend has it.
+//
+// A wrapper around a queue should pass its Lookup method on too. Run uses that, if
+// it is there, to recognise a payment that may be killing the process.
 type Queue interface {
 	Receive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error)
 	Ack(ctx context.Context, id string, r payq.Receipt) error
@@ -53,6 +57,10 @@ var errShutdownTimeout = fmt.Errorf("worker: handlers were still at work after S
 // an error that matches [context.DeadlineExceeded]. Their results are still
 // offered to the queue, but a failure is postponed and so makes no dead letter.
 //
+// Payments that have failed at least twice, the last time by an expired lease, run
+// one at a time. So with a MaxDeliveries of 3 or more, a payment that keeps killing
+// the process becomes a dead letter without taking others with it.
+//
 // [payq.ErrUnavailable] is retried. [payq.ErrClosed] or [payq.ErrStorage] from
 // any call, and any other error from Receive or the limiter, stop Run in the same
 // orderly way and are returned. A bad argument gets [payq.ErrInvalid].
@@ -60,14 +68,10 @@ func Run(ctx context.Context, q Queue, h Handler, cfg Config) error {
 	switch {
 	case ctx == nil:
 		return spec.ContextErr(ctx)
-	case q == nil:
-		return spec.Invalid("the queue is nil")
-	case holdsNilPointer(q):
-		return spec.Invalid(fmt.Sprintf("the queue is a nil %T", q))
 	case h == nil:
 		return spec.Invalid("the handler is nil")
 	}
-	if err := cfg.validate(); err != nil {
+	if err := cmp.Or(spec.CheckQueue(q), cfg.validate()); err != nil {
 		return err
 	}
 	p := newPool(ctx, q, h, cfg.withDefaults())
@@ -94,6 +98,9 @@ type pool struct {
 
 	limiterTurn chan struct{} // held by the one slot that may ask the limiter
 
+	isolation isolation
+	overdue   overdueHandlers
+
 	slots    sync.WaitGroup
 	renewals sync.WaitGroup
 	size     atomic.Int64 // slots started
@@ -109,6 +116,7 @@ func newPool(ctx context.Context, q Queue, h Handler, cfg Config) *pool {
 		handler:     h,
 		cfg:         cfg,
 		options:     []payq.ReceiveOption{payq.WithOwner(cfg.Name)},
+		overdue:     overdueHandlers{ids: map[*slot]string{}},
 		detached:    context.WithoutCancel(ctx),
 		limiterTurn: make(chan struct{}, 1),
 	}

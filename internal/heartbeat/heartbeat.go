@@ -34,8 +34,8 @@ func (l *Lease) Margin() time.Duration { return l.Length - max(l.Length/3, 1) }
 // the receipt or the deadline passes. lost must cause stop to be closed, and may be
 // called twice and from another goroutine. Keep returns the error of the last renewal.
 //
-// A renewal under way is bounded by ctx and the deadline, but not by stop:
-// interrupting a database call costs its connection.
+// A renewal under way is bounded by ctx, the deadline and [TryTimeout], but not by
+// stop: interrupting a database call costs its connection.
 func (l Lease) Keep(ctx context.Context, q Renewer, stop <-chan struct{}, lost func()) error {
 	// The deadline has its own timer, so that a renewal which hangs can't delay lost.
 	expiry := time.AfterFunc(time.Until(l.Deadline), lost)
@@ -50,7 +50,7 @@ func (l Lease) Keep(ctx context.Context, q Renewer, stop <-chan struct{}, lost f
 			lost()
 			break
 		}
-		err = l.renew(ctx, q)
+		err = l.renew(ctx, q, failures+1)
 		switch {
 		case err == nil:
 			// The queue read its clock some time after sent, so the real deadline is no earlier.
@@ -72,8 +72,10 @@ func (l Lease) Keep(ctx context.Context, q Renewer, stop <-chan struct{}, lost f
 	return err
 }
 
-func (l *Lease) renew(ctx context.Context, q Renewer) error {
+func (l *Lease) renew(ctx context.Context, q Renewer, try int) error {
 	ctx, cancel := context.WithDeadline(ctx, l.Deadline)
 	defer cancel()
-	return q.ChangeVisibility(ctx, l.ID, l.Receipt, l.Length)
+	return Try(ctx, TryTimeout(l.Length, try), func(ctx context.Context) error {
+		return q.ChangeVisibility(ctx, l.ID, l.Receipt, l.Length)
+	})
 }

@@ -36,12 +36,40 @@ func TestKeepRenewsEveryThirdOfTheLease(t *testing.T) {
 		_, lost, err := keep(length, func(ctx context.Context) error {
 			deadline, _ := ctx.Deadline()
 			require.Equal(t, length/3, time.Since(last))
-			require.Equal(t, length, deadline.Sub(last), "a renewal is bounded by the lease")
+			require.Equal(t, length/2, deadline.Sub(last), "a first try leaves half of the lease for others")
 			last = time.Now()
 			return nil
 		})
 		require.NoError(t, err)
 		require.False(t, lost)
+	})
+}
+
+func TestKeepOutlastsSilentConnectionsAndASlowServer(t *testing.T) {
+	for name, latencies := range map[string][]time.Duration{
+		"two silent connections": {time.Hour, time.Hour, 0},
+		"a slow server":          {length / 4, length / 4},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			tries := 0
+			_, lost, _ := keep(length, func(ctx context.Context) error {
+				Sleep(ctx.Done(), latencies[tries%len(latencies)])
+				tries++
+				return ctx.Err()
+			})
+			require.False(t, lost, name)
+		})
+	}
+}
+
+func TestNoRenewalOutlastsTheLease(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		held, lost, _ := keep(length, func(ctx context.Context) error {
+			<-ctx.Done()
+			return ctx.Err()
+		})
+		require.True(t, lost)
+		require.Equal(t, length, held)
 	})
 }
 
