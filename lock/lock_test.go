@@ -85,6 +85,7 @@ func TestBadArgumentsAreRefusedByName(t *testing.T) {
 		for cause, err := range map[string]error{
 			"context is nil":     errOf(lock.Acquire(noContext, q, "r", ttl)),
 			"the context is nil": held.Release(noContext),
+			"a nil *payq.Queue":  errOf(lock.Acquire(ctx, (*payq.Queue)(nil), "r", ttl)),
 			"queue is nil":       errOf(lock.Acquire(ctx, nil, "r", ttl)),
 			"resource is empty":  errOf(lock.Acquire(ctx, q, "", ttl)),
 			"resource has 256":   errOf(lock.Acquire(ctx, q, strings.Repeat("r", 256), ttl)),
@@ -262,4 +263,20 @@ func TestClosingTheQueueEndsHoldersAndWaiters(t *testing.T) {
 		<-l.Context().Done()
 		require.ErrorIs(t, l.Release(t.Context()), payq.ErrClosed)
 	})
+}
+
+func TestOneSilentCallCostsNeitherTheLockNorATTL(t *testing.T) {
+	for _, method := range []string{"Submit", "ChangeVisibility", "Ack"} {
+		synctest.Test(t, func(t *testing.T) {
+			q := queuetest.NewFaulty(newQueue(t))
+			q.InjectOnce(method, queuetest.Hang)
+			start := time.Now()
+			l := acquire(t, q)
+			time.Sleep(2 * ttl)
+			require.NoError(t, l.Context().Err(), method)
+			require.NoError(t, l.Release(t.Context()), method)
+			require.NoError(t, acquire(t, q).Release(t.Context()), method)
+			require.Less(t, time.Since(start), 2*ttl+ttl/4, method)
+		})
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"os"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -18,7 +19,13 @@ import (
 	"github.com/payq/payq/worker"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	if dir := os.Getenv(journalVariable); dir == "" {
+		goleak.VerifyTestMain(m)
+	} else if err := drainJournal(dir); err != nil {
+		fmt.Println(err)
+	}
+}
 
 // lease is the visibility timeout of every test's queue. A third of it is a whole number of seconds.
 const lease = 9 * time.Second

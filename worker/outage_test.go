@@ -1,6 +1,7 @@
 package worker_test
 
 import (
+	"context"
 	"strings"
 	"testing"
 	"time"
@@ -8,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/heartbeat"
 	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/worker"
 )
@@ -105,5 +107,56 @@ func TestStopDuringAnOutageIsPromptAndClean(t *testing.T) {
 		start := time.Now()
 		require.NoError(r, r.shutDown())
 		require.Zero(r, time.Since(start))
+	})
+}
+
+func TestOneSilentCallCostsNoLease(t *testing.T) {
+	for method, result := range map[string]error{
+		"ChangeVisibility": nil,
+		"Ack":              nil,
+		"Nack":             worker.RetryAfter(errDeclined, time.Hour),
+		"Postpone":         worker.Postpone(time.Hour),
+		"Reject":           worker.Permanent(errDeclined),
+	} {
+		subtest(t, method, payq.Config{}, func(r *rig) {
+			r.faulty.InjectOnce(method, queuetest.Hang)
+			r.start(worker.Config{}, taking(2*lease, result))
+			r.submit("a")
+			pass(4 * lease)
+			stats := r.queue.MustStats()
+			require.Zero(r, stats.Expired+uint64(stats.InFlight))
+			require.EqualValues(r, 1, stats.Delivered)
+		})
+	}
+}
+
+// blockedFor makes calls wait, as for a lock, until d from now.
+func blockedFor(d time.Duration) queuetest.Fault {
+	end := time.Now().Add(d)
+	return func(ctx context.Context, call func() error) error {
+		heartbeat.Sleep(ctx.Done(), time.Until(end))
+		return call()
+	}
+}
+
+func TestAckThatWaitsForManyLeasesKeepsItsLease(t *testing.T) {
+	bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
+		r.faulty.Inject("Ack", blockedFor(time.Hour))
+		r.start(worker.Config{Timeout: time.Second}, returning(nil))
+		r.submit("a")
+		pass(time.Hour + 2*time.Second)
+		r.queue.RequireState(payq.StateCompleted, "a")
+		require.Equal(r, 1, strings.Count(r.log.String(), "still trying to record the result"))
+	})
+}
+
+func TestAckThatStillWaitsAtShutdownTimeoutCostsNoAttempt(t *testing.T) {
+	bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
+		r.faulty.Inject("Ack", blockedFor(time.Hour))
+		r.start(worker.Config{}, returning(nil))
+		r.submit("a")
+		require.ErrorIs(r, r.shutDown(), context.DeadlineExceeded)
+		pass(lease)
+		r.queue.RequireState(payq.StateReady, "a")
 	})
 }
