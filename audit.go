@@ -4,8 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"math/bits"
+	"time"
 
-	"github.com/payq/payq/internal/clock"
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/testhook"
 )
@@ -14,7 +14,8 @@ func init() {
 	testhook.Registered = testhook.Engine[Config, *Queue]{
 		Open:    open,
 		Audit:   (*Queue).audit,
-		NewFold: func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, clock.New())) },
+		Suspend: func(q *Queue, d time.Duration) { q.clock.Suspend(d) },
+		NewFold: func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, 0)) },
 	}
 }
 

@@ -82,7 +82,7 @@ func (q *Queue) lockAndChange(c change, edit edit) error {
 // the due timers first, so that a returning payment goes behind those due before it.
 func (s *shard) findToChange(c change) (e *entry, now instant, err error) {
 	if c.renewal {
-		now = s.q.clock.Now()
+		now = s.now()
 	} else {
 		now = s.fireDueTimers()
 	}

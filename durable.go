@@ -3,7 +3,6 @@ package payq
 import (
 	"sync/atomic"
 
-	"github.com/payq/payq/internal/clock"
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/record"
 )
@@ -28,8 +27,8 @@ func open(dir string, cfg Config, opts journal.Options) (*Queue, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := newQueue(cfg, clock.New())
-	opts.NewFold = func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, q.clock)) }
+	q := newQueue(cfg, 0)
+	opts.NewFold = func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, 0)) }
 	opts.OnFailure = func(err error) {
 		q.failure.Store(&err)
 		q.stop(err)

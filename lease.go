@@ -94,7 +94,7 @@ func (q *Queue) ack(id string, r Receipt, inBatch bool) (err error) {
 	// unlocked to get that, the receipt is checked again. So from the last check to
 	// finish, the shard stays locked.
 	for retry := true; retry; {
-		now = q.clock.Now()
+		now = s.now()
 		e = s.liveLease(id, r, now)
 		if e == nil {
 			break
@@ -130,6 +130,23 @@ func (q *Queue) refuseReceipt(id string) error {
 func (s *shard) expire(e *entry, at instant) {
 	s.counters.expired++
 	s.fail(e, ReasonExpired, 0, at)
+}
+
+// now reads the clock for a caller that holds the mutex. If the clock has jumped forward
+// since the shard last read it, the deadlines move by as much, so that the length of a
+// lease stays on the monotonic clock. Delays and retentions follow the jump.
+func (s *shard) now() instant {
+	now, skipped := s.q.clock.Read()
+	if skipped != s.clockSkipped {
+		for _, heap := range s.leases {
+			for i := range heap {
+				heap[i].at = heap[i].at.Add(skipped - s.clockSkipped)
+				heap[i].entry.at = heap[i].at
+			}
+		}
+		s.clockSkipped = skipped
+	}
+	return now
 }
 
 // A timer ends a lease or a delay. It has a copy of its entry's time, so that the

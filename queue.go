@@ -20,6 +20,9 @@ const (
 	maxShards = 1024
 	// With this many shards for each processor, two calls seldom want the same one.
 	shardsPerProcessor = 16
+	// A queue in memory checks the wall clock this often, which spares most calls a second
+	// clock read. A journal checks at every reading, so that it stores no stale time.
+	wallClockInterval = time.Millisecond
 )
 
 // Config holds a queue's settings. The zero value is ready to use.
@@ -100,15 +103,14 @@ func New(cfg Config) (*Queue, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := newQueue(cfg, clock.New())
+	q := newQueue(cfg, wallClockInterval)
 	q.startSweeper()
 	return q, nil
 }
 
-func newQueue(cfg Config, c clock.Clock) *Queue {
+func newQueue(cfg Config, wallInterval time.Duration) *Queue {
 	q := &Queue{
 		cfg:      cfg,
-		clock:    c,
 		hasher:   idset.NewHasher(),
 		idMemory: idset.NewReserve(),
 		cursors:  newCursors(cfg.Shards),
@@ -116,6 +118,7 @@ func newQueue(cfg Config, c clock.Clock) *Queue {
 		stripes:  make([]*stripe, cfg.Shards),
 	}
 	q.sweeper.init(cfg.Shards)
+	q.clock.Start(wallInterval, q.sweeper.earlier) // a jump brings every timer nearer
 	for rank := range q.advertised {
 		q.advertised[rank] = newShardSet(cfg.Shards)
 	}

@@ -98,7 +98,11 @@ func (r *replay) restoreState(s *shard, e *entry, m *record.MutableState) error 
 	} else {
 		e.setReadyPosition(r.applied)
 	}
-	s.enterState(e, state, instant(m.At))
+	at := instant(m.At)
+	if state == StateReady {
+		at = min(at, r.now) // under an earlier clock, its wait counts from the restart
+	}
+	s.enterState(e, state, at)
 	s.newlyReady = 0 // nobody waits yet
 	return nil
 }
@@ -189,7 +193,7 @@ func (r *replay) resume(clean bool) {
 func (s *shard) endLeases() {
 	s.mu.Lock()
 	leases := sortedTimers(s.leases[:]...)
-	now := s.q.clock.Now()
+	now := s.now()
 	for _, t := range leases {
 		s.leaveState(t.entry)
 		s.enterState(t.entry, StateInFlight, now)

@@ -162,7 +162,7 @@ func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, tooLate b
 		s.withdraw(rank)
 		return true, false
 	}
-	now := s.q.clock.Now()
+	now := s.now()
 	if now >= min(due, r.firstDeadline) || s.q.stoppedErr() != nil {
 		return false, true
 	}

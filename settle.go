@@ -45,7 +45,7 @@ func (q *Queue) ackRun(ms []Message) (acked int) {
 		return 0
 	}
 	s.mu.Lock()
-	now := q.clock.Now()
+	now := s.now()
 	for ; acked < len(ms) && q.issuerOf(ms[acked].Receipt) == s; acked++ {
 		e := s.liveLease(ms[acked].ID, ms[acked].Receipt, now)
 		if e == nil || e.member != nil {

@@ -91,6 +91,7 @@ type shard struct {
 	// the most urgent payment without firing the timers of all the others.
 	leases, delays [priorityCount]timerHeap
 	due            instant
+	clockSkipped   time.Duration       // the sum of the clock's jumps by which the leases have been moved
 	timersOverdue  bool                // fireSomeTimers has left some timers that are due
 	advertised     [priorityCount]bool // a copy of the shard's bits in Queue.advertised
 

@@ -131,7 +131,7 @@ func (q *Queue) fireSomeTimersUnder(node int, now instant) {
 	}
 	s := q.shards[node-len(q.shards)]
 	s.mu.Lock()
-	s.fireSomeTimers(q.clock.Now())
+	s.fireSomeTimers(s.now())
 	s.unlock()
 }
 
@@ -140,7 +140,7 @@ func (q *Queue) fireSomeTimersUnder(node int, now instant) {
 // and then, so the caller must not rely on anything that it read before.
 func (s *shard) fireDueTimers() instant {
 	for {
-		now := s.q.clock.Now()
+		now := s.now()
 		if now >= s.due {
 			s.fireSomeTimers(now)
 		}

@@ -3,6 +3,7 @@ package clock
 
 import (
 	"math"
+	"sync/atomic"
 	"time"
 )
 
@@ -15,28 +16,90 @@ const Never Instant = math.MaxInt64
 // Add returns the instant d after t.
 func (t Instant) Add(d time.Duration) Instant { return t + Instant(d) }
 
-// A Clock reads the wall clock once, and from then on follows the monotonic clock.
-// So a step of the wall clock moves no deadline, an Instant is still meaningful in
-// a journal, and a reading costs half of what time.Now does.
+// minJump is how far the wall clock must be ahead before a Clock jumps. A smaller
+// difference can come from reading the two clocks one after the other.
+const minJump = 10 * time.Millisecond
+
+// A Clock tells the wall time, but never goes back. It is safe for concurrent use.
+//
+// It advances with the monotonic clock, which costs half as much to read as time.Now.
+// Now and then it also reads the wall clock. If that has moved ahead, because the
+// machine was suspended or the time was set, the Clock jumps forward to it.
 type Clock struct {
-	base  time.Time
-	start Instant
+	base      atomic.Pointer[base]
+	nextCheck atomic.Int64 // the Instant from which a reading checks the wall clock
+	interval  time.Duration
+	jumped    chan<- struct{}
 }
 
-// New returns a clock that starts at the present wall time.
-func New() Clock {
-	base := time.Now()
-	return Clock{base, Instant(base.UnixNano())}
+// A base ties an Instant to a reading of the monotonic clock. Each jump makes a new one.
+type base struct {
+	time    time.Time
+	instant Instant
+	skipped time.Duration // the sum of all jumps so far
+}
+
+// Start sets the clock to the wall time. It checks the wall clock again once in each
+// interval, or at every reading if that is zero. After a jump it sends on jumped,
+// unless that would block.
+func (c *Clock) Start(interval time.Duration, jumped chan<- struct{}) {
+	now := time.Now()
+	c.interval, c.jumped = interval, jumped
+	c.base.Store(&base{time: now, instant: Instant(now.UnixNano())})
 }
 
 // Now returns the present instant.
-func (c *Clock) Now() Instant { return c.start.Add(time.Since(c.base)) }
+func (c *Clock) Now() Instant {
+	now, _ := c.Read()
+	return now
+}
+
+// Read returns the present instant, and the sum of the clock's jumps up to it. The
+// instant less that sum follows the monotonic clock.
+func (c *Clock) Read() (now Instant, skipped time.Duration) {
+	b := c.base.Load()
+	now = b.instant.Add(time.Since(b.time))
+	if int64(now) >= c.nextCheck.Load() {
+		return c.checkWall()
+	}
+	return now, b.skipped
+}
+
+func (c *Clock) checkWall() (now Instant, skipped time.Duration) {
+	for {
+		b, t := c.base.Load(), time.Now()
+		wall := Instant(t.UnixNano())
+		now = b.instant.Add(t.Sub(b.time))
+		if ahead := time.Duration(wall - now); ahead >= minJump {
+			c.base.CompareAndSwap(b, &base{t, wall, b.skipped + ahead})
+			select {
+			case c.jumped <- struct{}{}:
+			default:
+			}
+			continue
+		}
+		if c.interval > 0 {
+			c.nextCheck.Store(int64(now.Add(c.interval)))
+		}
+		return now, b.skipped
+	}
+}
 
 // Time converts an instant for callers. The result has a monotonic reading, unless
-// the instant is from before the clock started, as one from a journal can be.
+// the instant is from before the clock's start or its last jump.
 func (c *Clock) Time(t Instant) time.Time {
-	if t < c.start {
+	b := c.base.Load()
+	if t < b.instant {
 		return time.Unix(0, int64(t))
 	}
-	return c.base.Add(time.Duration(t - c.start))
+	return b.time.Add(time.Duration(t - b.instant))
+}
+
+// Suspend is for tests on synctest's clock. It sleeps for d, during which the wall
+// clock advances and, as far as c can tell, the monotonic clock doesn't.
+func (c *Clock) Suspend(d time.Duration) {
+	b := *c.base.Load()
+	b.time = b.time.Add(d)
+	c.base.Store(&b)
+	time.Sleep(d)
 }

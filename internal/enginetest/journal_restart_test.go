@@ -200,6 +200,8 @@ func TestJournalUnderAnEarlierClockKeepsReadyPaymentsReadyAndInOrder(t *testing.
 				atClock(t, 0, func(t *testing.T) {
 					q := openJournal(t, fs, payq.Config{Shards: 1})
 					assert.Zero(t, q.MustStats().OldestReady)
+					time.Sleep(time.Second)
+					assert.Equal(t, time.Second, q.MustStats().OldestReady, "it grows from the restart")
 					q.submit("new")
 					assert.Equal(t, []string{"g/1", "was-nacked/1", "plain", "was-delayed", "leased/1", "new", "g/2"}, q.Drain())
 					assert.Equal(t, bubbleEpoch.Add(journalYear+time.Hour), q.status("still-delayed").VisibleAt)

@@ -1,8 +1,12 @@
-// Package testhook lets the tests in other packages reach three unexported
+// Package testhook lets the tests in other packages reach some unexported
 // functions of package payq, without making them part of its API.
 package testhook
 
-import "github.com/payq/payq/internal/journal"
+import (
+	"time"
+
+	"github.com/payq/payq/internal/journal"
+)
 
 // Engine holds those functions. Package payq imports this package, so its Config
 // and *Queue can only be named here as type parameters.
@@ -11,6 +15,8 @@ type Engine[Config, Queue any] struct {
 	Open func(dir string, cfg Config, opts journal.Options) (Queue, error)
 	// Audit checks the invariants of a queue on which no call is running.
 	Audit func(Queue) error
+	// Suspend sleeps as a suspended machine does: only the wall clock advances. It needs a synctest bubble.
+	Suspend func(Queue, time.Duration)
 	// NewFold returns the empty state into which a compaction replays a journal.
 	NewFold func() journal.Fold
 }
