@@ -15,7 +15,23 @@ func init() {
 		Open:    open,
 		Audit:   (*Queue).audit,
 		Suspend: func(q *Queue, d time.Duration) { q.clock.Suspend(d) },
-		NewFold: func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, 0)) },
+		Compact: func(q *Queue, between func()) error {
+			return q.durable.log.Compact(func(emit func([]byte) error) error {
+				return q.writeSnapshot(func(data []byte) error {
+					between()
+					return emit(data)
+				})
+			})
+		},
+		Replay: func(dir string, opts journal.Options) (*Queue, bool, error) {
+			r, clean, err := replayJournal(dir, Config{Shards: 3}, opts)
+			if err != nil {
+				return nil, false, err
+			}
+			r.finish()
+			return r.q, clean, nil
+		},
+		Log: func(q *Queue) *journal.Log { return q.durable.log },
 	}
 }
 

@@ -23,29 +23,39 @@ import (
 func Open(dir string, cfg Config) (*Queue, error) { return open(dir, cfg, journal.Options{}) }
 
 func open(dir string, cfg Config, opts journal.Options) (*Queue, error) {
-	cfg, err := cfg.withDefaults()
+	r, clean, err := replayJournal(dir, cfg, opts)
 	if err != nil {
 		return nil, err
 	}
-	q := newQueue(cfg, 0)
-	opts.NewFold = func() journal.Fold { return newReplay(newQueue(Config{Shards: 1}, 0)) }
-	opts.OnFailure = func(err error) {
-		q.failure.Store(&err)
-		q.stop(err)
-	}
-	r := newReplay(q)
-	log, clean, err := journal.Open(dir, opts, r.Apply)
-	if err != nil {
-		return nil, err
-	}
-	q.durable = &durable{log: log}
+	q := r.q
 	r.resume(clean)
+	q.durable.log.EnableCompaction(q.writeSnapshot)
 	if err := q.awaitSync(nil); err != nil {
-		_ = log.Close() // it has failed, and err says how
+		_ = q.durable.log.Close() // it has failed, and err says how
 		return nil, err
 	}
 	q.startSweeper()
 	return q, nil
+}
+
+// replayJournal opens a journal, and applies its records to a new queue.
+func replayJournal(dir string, cfg Config, opts journal.Options) (r *replay, clean bool, err error) {
+	if cfg, err = cfg.withDefaults(); err != nil {
+		return nil, false, err
+	}
+	q := newQueue(cfg, 0)
+	r = &replay{q: q, now: q.clock.Now()}
+	opts.Verify = r.verify
+	opts.OnFailure = func(err error) {
+		q.failure.Store(&err)
+		q.stop(err)
+	}
+	log, clean, err := journal.Open(dir, opts, r.apply)
+	if err != nil {
+		return nil, false, err
+	}
+	q.durable = &durable{log: log}
+	return r, clean, nil
 }
 
 // durable ties a queue to its journal. A change appends its record under the lock
@@ -197,8 +207,8 @@ func (e *entry) mutableState() *record.MutableState {
 // Roughly what a record in a snapshot takes beyond its text. The estimates below
 // only decide when to compact.
 const (
-	submitOverheadBytes   = 48
-	rememberOverheadBytes = 28
+	submitOverheadBytes   = 40
+	rememberOverheadBytes = 10
 )
 
 func unfinishedBytes(e *entry) int64 {

@@ -1,6 +1,7 @@
 package payq
 
 import (
+	"errors"
 	"fmt"
 	"math"
 
@@ -13,42 +14,81 @@ import (
 // ready in a synced record, and no queue holds this many.
 const generationGap = 1 << 32
 
-// A replay applies records to a queue that nobody else can reach yet, and so takes
-// no locks. Open then resumes that queue, and a compaction takes a snapshot of it.
+// A replay applies a journal's records to a queue that nobody else can reach yet, and so
+// takes no locks. It refuses a record that can't follow the earlier ones.
 type replay struct {
 	q          *Queue
 	now        instant
-	applied    uint64 // records so far; a ready entry's readyPosition is this count when it became ready
-	crashedAt  uint64 // the count at the latest crash
-	generation uint64 // the highest recorded
+	rec        record.Record // reused, for its slice
+	position   uint64        // of the current record
+	crashedAt  uint64        // the position of the latest crash
+	generation uint64        // the highest recorded
 	liveBytes  int64
+	// overlap is true from the start of a snapshot to its SnapshotEnd record in the log.
+	// Until then the queue may already show the outcome of a record (see snapshot.go).
+	overlap bool
 }
 
-func newReplay(q *Queue) *replay { return &replay{q: q, now: q.clock.Now()} }
-
-// Apply applies the next record, or says why it can't follow the earlier ones.
-func (r *replay) Apply(version int, data []byte) error {
-	var rec record.Record
+// apply is a journal.ApplyFunc.
+func (r *replay) apply(version int, data []byte) error {
+	rec := &r.rec
 	if err := rec.Decode(version, data); err != nil {
 		return err
 	}
-	r.applied++
+	r.position++
 	r.generation = max(r.generation, rec.Generation)
 	switch rec.Kind {
 	case record.Open:
 		if rec.AfterCrash {
-			r.crashedAt = r.applied
+			r.crashedAt = r.position
 		}
-		return nil
 	case record.Submit:
-		return r.submit(&rec)
+		return r.submit(rec)
+	case record.Update, record.Finish:
+		return r.updateOrFinish(rec)
 	case record.CancelGroup:
-		return r.cancelGroup(&rec)
-	case record.Remember:
-		return r.remember(&rec)
-	default:
-		return r.updateOrFinish(&rec)
+		return r.cancelGroup(rec)
+	case record.Remembered:
+		return r.remember(rec)
+	case record.SnapshotBegin:
+		r.overlap = true
+	case record.SnapshotEnd:
+		return r.endOverlap()
 	}
+	return nil
+}
+
+// endOverlap makes the check of the groups that restoreState has put off. A compaction
+// that was given up can leave a SnapshotEnd that ends nothing.
+func (r *replay) endOverlap() (err error) {
+	if !r.overlap {
+		return nil
+	}
+	r.overlap = false
+	for state := StateReady; state <= StateDead; state++ {
+		r.q.eachEntry(state, func(e *entry) {
+			if err == nil {
+				err = checkPlaceInGroup(e, state)
+			}
+		})
+	}
+	return err
+}
+
+func checkPlaceInGroup(e *entry, state State) error {
+	blocked := state == StateBlocked
+	if blocked && e.member == nil || !blocked && e.member != nil && !e.member.isHead() {
+		return fmt.Errorf("payment %q can't be %s at its place in its group", e.id, state)
+	}
+	return nil
+}
+
+// verify follows the last record.
+func (r *replay) verify() error {
+	if r.overlap {
+		return errors.New("the log ends before the end of its snapshot")
+	}
+	return nil
 }
 
 func (r *replay) submit(rec *record.Record) error {
@@ -60,21 +100,28 @@ func (r *replay) submit(rec *record.Record) error {
 	if err := r.q.prepare(&sub, &p); err != nil {
 		return fmt.Errorf("%w: %s", record.ErrMalformed, err.Error()) // not wrapped, or it would match ErrInvalid
 	}
-	if err := r.vacate(sub.shard, sub.hash, p.ID); err != nil {
-		return err
+	s := sub.shard
+	if earlier := r.dropFinished(s, sub.hash, p.ID); earlier != nil {
+		if !r.overlap {
+			return acceptedTwice(p.ID)
+		}
+		r.remove(s, earlier, StateCanceled, 0)
+		r.dropFinished(s, sub.hash, p.ID)
 	}
-	e := sub.shard.insert(&sub, &p, instant(rec.SubmittedAt))
+	e := s.insert(&sub, &p, instant(rec.SubmittedAt))
 	r.liveBytes += unfinishedBytes(e)
-	return r.restoreState(sub.shard, e, &rec.MutableState)
+	return r.restoreState(s, e, &rec.MutableState)
 }
 
-// vacate makes way for an id by dropping its earlier use, which the queue had
-// forgotten when it accepted the id again. The search ignores forget times, so
-// that the uses of one id don't pile up in the index.
-func (r *replay) vacate(s *shard, hash idset.Hash, id string) error {
+func acceptedTwice(id string) error { return fmt.Errorf("payment %q is accepted twice", id) }
+
+// dropFinished makes way for an id by dropping its earlier use, which the queue had
+// forgotten when it accepted the id again. If that use is unfinished, it returns its entry
+// instead. The search ignores forget times, so that the uses of one id don't pile up.
+func (r *replay) dropFinished(s *shard, hash idset.Hash, id string) (unfinished *entry) {
 	ref := s.ids.Find(hash, id, math.MinInt64)
-	if _, unfinished := ref.Slot(); unfinished {
-		return fmt.Errorf("payment %q is accepted twice", id)
+	if at, ok := ref.Slot(); ok {
+		return s.slab.at(slot(at))
 	}
 	if ref != 0 {
 		s.ids.Drop(ref)
@@ -85,10 +132,11 @@ func (r *replay) vacate(s *shard, hash idset.Hash, id string) error {
 
 // restoreState is enterState for a recorded state.
 func (r *replay) restoreState(s *shard, e *entry, m *record.MutableState) error {
-	state := State(m.State)
-	blocked := state == StateBlocked
-	if blocked && e.member == nil || !blocked && e.member != nil && !e.member.isHead() {
-		return fmt.Errorf("payment %q can't be %s at its place in its group", e.id, state)
+	state, at := State(m.State), instant(m.At)
+	if !r.overlap {
+		if err := checkPlaceInGroup(e, state); err != nil {
+			return err
+		}
 	}
 	e.deliveries, e.delivered, e.lastAttempt = m.Deliveries, m.Delivered, m.LastAttempt
 	r.liveBytes += int64(len(m.Reason) - len(e.reason()))
@@ -96,9 +144,8 @@ func (r *replay) restoreState(s *shard, e *entry, m *record.MutableState) error 
 	if state == StateInFlight {
 		e.setGeneration(m.Generation)
 	} else {
-		e.setReadyPosition(r.applied)
+		e.setReadyPosition(r.position)
 	}
-	at := instant(m.At)
 	if state == StateReady {
 		at = min(at, r.now) // under an earlier clock, its wait counts from the restart
 	}
@@ -109,26 +156,40 @@ func (r *replay) restoreState(s *shard, e *entry, m *record.MutableState) error 
 
 func (r *replay) updateOrFinish(rec *record.Record) error {
 	s := r.q.shardOf(rec.ID)
-	e, _ := s.find(rec.ID, r.now)
-	if e == nil {
+	switch e, _ := s.find(rec.ID, r.now); {
+	case e == nil && r.overlap:
+		return nil
+	case e == nil:
 		return fmt.Errorf("the record changes %q, which is no unfinished payment", rec.ID)
-	}
-	if rec.Kind == record.Finish {
+	case rec.Kind == record.Finish:
 		r.remove(s, e, State(rec.State), instant(rec.ForgetAt))
 		return nil
+	default:
+		s.leaveState(e)
+		return r.restoreState(s, e, &rec.MutableState)
 	}
-	s.leaveState(e)
-	return r.restoreState(s, e, &rec.MutableState)
 }
 
 func (r *replay) remove(s *shard, e *entry, state State, forgetAt instant) (newHead *member) {
 	r.liveBytes += finishingBytes(e)
-	return s.remove(e, state, forgetAt)
+	newHead = s.remove(e, state, forgetAt)
+	s.finishes++
+	if s.finishes%maxPerLockHold == 0 {
+		r.forget(s)
+	}
+	return newHead
+}
+
+// forget frees the ids whose time has passed, so that memory doesn't follow the history.
+func (r *replay) forget(s *shard) {
+	for s.ids.NextForget() <= int64(r.now) {
+		r.liveBytes -= finishedBytes(s.ids.Forget(int64(r.now)))
+	}
 }
 
 func (r *replay) cancelGroup(rec *record.Record) error {
 	m := r.q.headOf(rec.Group)
-	if m == nil {
+	if m == nil && !r.overlap {
 		return fmt.Errorf("the record cancels group %q, which has no payments", rec.Group)
 	}
 	for m != nil {
@@ -138,51 +199,71 @@ func (r *replay) cancelGroup(rec *record.Record) error {
 }
 
 func (r *replay) remember(rec *record.Record) error {
-	s, hash := r.q.shardOf(rec.ID), r.q.hasher.Hash(rec.ID)
-	if err := r.vacate(s, hash, rec.ID); err != nil {
-		return err
+	if instant(rec.ForgetAt) <= r.now {
+		return nil
 	}
-	s.ids.AddFinished(hash, rec.ID, idset.Finished{State: rec.State, ForgetAt: rec.ForgetAt, Fingerprint: rec.Fingerprint})
-	s.scheduleForgetting(instant(rec.ForgetAt))
-	r.liveBytes += finishedBytes(1, len(rec.ID))
+	for _, f := range rec.Finished {
+		s, hash := r.q.shardOf(f.ID), r.q.hasher.Hash(f.ID)
+		if unfinished := r.dropFinished(s, hash, f.ID); unfinished == nil {
+			s.ids.AddFinished(hash, f.ID, idset.Finished{State: f.State, ForgetAt: rec.ForgetAt, Fingerprint: f.Fingerprint})
+			s.scheduleForgetting(instant(rec.ForgetAt))
+			r.liveBytes += finishedBytes(1, len(f.ID))
+		} else if !r.overlap {
+			return acceptedTwice(f.ID)
+		}
+	}
 	return nil
 }
 
-// markPossiblyDelivered marks the payments that were ready at a crash as possibly
-// delivered: their deliveries may not have reached the disk. A payment stops
-// being ready only by a delivery or a cancel, so once at the end is enough.
-func (r *replay) markPossiblyDelivered() {
-	for _, s := range r.q.shards {
-		s.ready.each(&s.slab, func(e *entry) {
-			e.delivered = e.delivered || e.readyPosition() <= r.crashedAt
-			e.setReadyPosition(0)
-		})
+// eachEntry visits the entries in one state, in a queue that nobody else can reach yet.
+func (q *Queue) eachEntry(state State, visit func(*entry)) {
+	for _, s := range q.shards {
+		if s.counts[state] > 0 {
+			for _, p := range s.slab.pages {
+				p.each(state, visit)
+			}
+		}
 	}
 }
 
-// resume makes a replayed queue ready for calls, once it has its journal. Every change
-// that it makes is recorded, so that the next replay doesn't have to decide it again.
+// finish puts into the queue's shards what the replay has only noted so far.
+func (r *replay) finish() {
+	// The payments that were ready at a crash count as delivered, since their deliveries
+	// may not have reached the disk. A payment stops being ready only by a delivery or a
+	// cancel, so marking them once at the end is enough.
+	if r.crashedAt > 0 {
+		r.q.eachEntry(StateReady, func(e *entry) { e.delivered = e.delivered || e.readyPosition() <= r.crashedAt })
+	}
+	unfinished := 0
+	for _, s := range r.q.shards {
+		r.forget(s)
+		s.generation = r.generation
+		unfinished += s.slab.used
+	}
+	r.q.unfinished.Store(int64(unfinished))
+	r.q.durable.log.AddLive(r.liveBytes)
+}
+
+// resume makes a replayed queue ready for calls. Every change that it makes is recorded,
+// so that the next replay doesn't have to decide it again.
 func (r *replay) resume(clean bool) {
 	q := r.q
 	if !clean {
-		r.crashedAt = r.applied
+		r.crashedAt = r.position
 	}
-	r.markPossiblyDelivered()
-	first := q.shards[0]
-	generation := max(first.generation, r.generation+generationGap)
-	first.appendChange(record.AppendOpen(nil, !clean, generation), 0)
-	q.durable.log.AddLive(r.liveBytes) // first, since no compaction starts before it
-
-	unfinished := 0
+	r.generation = max(r.generation+generationGap, uint64(max(q.clock.Now(), 0)))
+	r.finish()
+	q.shards[0].appendChange(record.AppendOpen(nil, !clean, r.generation), 0)
 	for _, s := range q.shards {
-		s.generation = generation
 		s.endLeases()
-		unfinished += s.slab.used
 	}
-	q.unfinished.Store(int64(unfinished))
-	for _, head := range q.blockedHeads() {
-		head.promote()
-	}
+	// A crash can come between the record that finishes a group's head and the one that
+	// unblocks the next.
+	q.eachEntry(StateBlocked, func(e *entry) {
+		if e.member.isHead() {
+			e.member.promote()
+		}
+	})
 	for _, s := range q.shards {
 		s.counters = counters{}
 	}
@@ -192,25 +273,11 @@ func (r *replay) resume(clean bool) {
 // recorded deadlines only give the order, since renewals aren't recorded.
 func (s *shard) endLeases() {
 	s.mu.Lock()
-	leases := sortedTimers(s.leases[:]...)
 	now := s.now()
-	for _, t := range leases {
+	for _, t := range sortedTimers(s.leases[:]...) {
 		s.leaveState(t.entry)
 		s.enterState(t.entry, StateInFlight, now)
 	}
 	s.fireDueTimers()
 	s.unlock()
-}
-
-// blockedHeads returns the groups' heads that are still blocked, because a crash came
-// between the record that finished their predecessor and the one that unblocks them.
-func (q *Queue) blockedHeads() (heads []*member) {
-	for _, g := range q.stripes {
-		for head := range g.heads {
-			if head.shard.slab.at(head.slot).state == StateBlocked {
-				heads = append(heads, head)
-			}
-		}
-	}
-	return heads
 }

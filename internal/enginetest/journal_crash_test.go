@@ -25,6 +25,13 @@ var changeKinds = []string{
 	"create.tmp", "write.tmp", "sync.tmp", "rename.tmp", "syncdir",
 }
 
+// mayBeFinal holds the changes that the log itself, Open or Close can depend on. A fault
+// that passes, in any other, must go unnoticed by callers.
+var mayBeFinal = map[string]bool{
+	"create.log": true, "write.log": true, "sync.log": true, "truncate.log": true,
+	"create.tmp": true, "write.tmp": true, "sync.tmp": true, "rename.tmp": true, "syncdir": true,
+}
+
 func changeKind(op memfs.Op, name string) string { return string(op) + path.Ext(name) }
 
 // wrecks returns what a kill would leave now, and a power cut that drops or tears what isn't synced.
@@ -91,8 +98,13 @@ func failChange(t *testing.T, w *workload, kind string, nth int64, fault syscall
 			return
 		}
 		when := fmt.Sprintf("after %s number %d failed", kind, nth)
-		require.ErrorIs(t, err, payq.ErrStorage, when)
-		require.ErrorIs(t, err, fault, when)
+		if fault != syscall.ENOSPC && !mayBeFinal[kind] {
+			require.NoError(t, err, when)
+		}
+		if err != nil {
+			require.ErrorIs(t, err, payq.ErrStorage, when)
+			require.ErrorIs(t, err, fault, when)
+		}
 		assert.Zero(t, fs.Handles(), when)
 		rng := rand.New(rand.NewPCG(3, uint64(nth)))
 		wrecks = []wreck{

@@ -27,13 +27,14 @@ const (
 	number2GiB = "\xff\xff\xff\xff\x07"
 
 	// An id of one letter goes between the kind and the rest.
-	rawSubmit      = "\x02\x01"
-	rawUngrouped   = "\x64\x00\x00\x00\x00\x00\x00" + wordZero
-	rawInGroup     = "\x64\x00\x01g\x00\x00\x00\x00" + wordZero
-	rawReady       = "\x01\x00\x00" + wordZero + "\x00"
-	rawBlocked     = "\x03\x00\x00" + wordZero + "\x00"
-	rawSubmitOfA   = rawSubmit + "a" + rawUngrouped + rawReady
-	rawRememberOfA = "\x06\x01a\x06" + wordNever + wordZero
+	rawSubmit        = "\x02\x01"
+	rawUngrouped     = "\x64\x00\x00\x00\x00\x00\x00" + wordZero
+	rawInGroup       = "\x64\x00\x01g\x00\x00\x00\x00" + wordZero
+	rawReady         = "\x01\x00\x00" + wordZero + "\x00"
+	rawBlocked       = "\x03\x00\x00" + wordZero + "\x00"
+	rawSubmitOfA     = rawSubmit + "a" + rawUngrouped + rawReady
+	rawSnapshotBegin = "\x08" + wordZero
+	rawRememberOfA   = "\x06\x01a\x06" + wordNever + wordZero
 )
 
 // senselessRecords have good checksums, and the last of each makes no sense.
@@ -41,7 +42,7 @@ var senselessRecords = map[string]struct {
 	records []string
 	cause   string
 }{
-	"an unknown kind":             {[]string{"\x07"}, "unknown kind 7"},
+	"an unknown kind":             {[]string{"\x7f"}, "unknown kind 127"},
 	"an unknown flag of open":     {[]string{"\x01\x02" + wordZero}, "malformed"},
 	"a generation past an int64":  {[]string{"\x01\x00" + wordAllSet}, "malformed"},
 	"a byte too many":             {[]string{rawSubmitOfA + "\x00"}, "malformed"},
@@ -61,6 +62,10 @@ var senselessRecords = map[string]struct {
 	"an unfinished finish":        {[]string{rawSubmitOfA, "\x04\x01a\x01" + wordNever}, "malformed"},
 	"a cancel of an empty group":  {[]string{"\x05\x01g" + wordNever}, "has no payments"},
 	"a remembered unfinished id":  {[]string{rawSubmitOfA, rawRememberOfA}, `"a" is accepted twice`},
+	"an empty id among many":      {[]string{"\x07" + wordNever + "\x00\x06" + wordZero}, "malformed"},
+	"many ids, cut short":         {[]string{"\x07" + wordNever + "\x01a\x06" + wordZero + "\x01b\x06"}, "malformed"},
+	"a snapshot that never ends":  {[]string{rawSnapshotBegin}, "ends before the end of its snapshot"},
+	"a change after the overlap":  {[]string{rawSnapshotBegin, "\x09", "\x03\x01a" + rawReady}, "no unfinished payment"},
 	"a remembered id that's long": {[]string{"\x06\x80\x02" + strings.Repeat("a", 256) + rawRememberOfA[3:]}, "malformed"},
 }
 
@@ -89,6 +94,13 @@ func TestJournalWithASenselessRecordIsCorrupt(t *testing.T) {
 			assert.ErrorContains(t, err, test.cause)
 		})
 	}
+}
+
+func TestJournalWithAGroupOutOfOrderAfterTheOverlapIsCorrupt(t *testing.T) {
+	fs := journalOf(t, []string{rawSnapshotBegin, rawSubmit + "a" + rawInGroup + rawReady, rawSubmit + "b" + rawInGroup + rawReady, "\x09"})
+	_, err := engine.Open(journalDir, payq.Config{}, journal.Options{FS: fs})
+	require.ErrorIs(t, err, payq.ErrCorrupt)
+	assert.ErrorContains(t, err, `"b" can't be ready`)
 }
 
 func allocatedBytes() uint64 {

@@ -14,6 +14,7 @@ import (
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/journal/memfs"
 	"github.com/payq/payq/internal/queuetest"
+	"github.com/payq/payq/internal/testhook"
 )
 
 const (
@@ -22,6 +23,8 @@ const (
 	journalSegment  = "payq-0000000001.log"
 	journalYear     = 365 * 24 * time.Hour
 )
+
+var engine = testhook.Registered.(testhook.Engine[payq.Config, *payq.Queue])
 
 // bubbleEpoch is where the clock of every synctest bubble starts.
 var bubbleEpoch = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
@@ -99,7 +102,13 @@ var journalStops = map[string]func(journaled) *memfs.FS{
 func compacted(t *testing.T, fs *memfs.FS) *memfs.FS {
 	t.Helper()
 	fs = memfs.FromFiles(fs.Files())
-	require.NoError(t, compact(journalDir, fs))
+	q, clean, err := engine.Replay(journalDir, journal.Options{FS: fs})
+	require.NoError(t, err)
+	require.NoError(t, engine.Compact(q, func() {}))
+	require.NoError(t, engine.Log(q).Close())
+	if !clean {
+		return unsealed(t, fs)
+	}
 	return fs
 }
 

@@ -305,7 +305,7 @@ func TestJournalSnapshotOfAnEmptyQueueKeepsItsGeneration(t *testing.T) {
 		old = q.complete("g/1").Receipt.Generation()
 		time.Sleep(time.Minute)
 		fs = compacted(t, q.closed())
-		require.Len(t, journalRecords(t, fs.Files()), 1)
+		require.Len(t, journalRecords(t, fs.Files()), 2, "the start and the end of the snapshot")
 	})
 	atClock(t, 0, func(t *testing.T) {
 		q := openJournal(t, fs, payq.Config{})

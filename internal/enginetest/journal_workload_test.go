@@ -222,7 +222,7 @@ func (w *workload) run(fs *memfs.FS, p *progress) error {
 				time.Sleep(time.Second)
 			}
 		}
-		// A compaction may have failed since the last call, and Close wouldn't say so.
+		// The log may have failed since the last call, and Close wouldn't say so.
 		if err := errors.Join(err, errorOf(q.Stats(context.Background())), q.Close()); err != nil {
 			return err
 		}

@@ -112,7 +112,7 @@ func (s *Set) matches(ref Ref, id string, now int64) bool {
 // Finished returns what is remembered of a finished id that Find found.
 func (s *Set) Finished(ref Ref) Finished {
 	r, c := s.store.at(ref.address())
-	return r.finished(c)
+	return r.finished(c.forgetAt)
 }
 
 // Full reports whether the set might lack the addresses to finish this many unfinished
@@ -160,11 +160,10 @@ func (s *Set) Forget(now int64) (ids, idBytes int) {
 	}
 	s.store.closeTail()
 	c := s.store.cohorts[0]
-	s.store.records(c.chunks[0], func(a address, r record) bool {
-		s.index.remove(recordWord(s.hasher.hashBytes(r.id()), a))
+	for offset, r := range records(s.store.chunks[c.chunks[0]].bytes) {
+		s.index.remove(recordWord(s.hasher.hashBytes(r.id()), addressOf(c.chunks[0], offset)))
 		ids, idBytes = ids+1, idBytes+len(r.id())
-		return true
-	})
+	}
 	c.ids -= ids
 	s.store.dropChunk()
 	return ids, idBytes
@@ -181,19 +180,33 @@ func (s *Set) Remembered(now int64) (ids int) {
 	return ids
 }
 
-// AllFinished yields the finished ids that are known at now. The set must not
-// change meanwhile, and an id's bytes are the set's own.
-func (s *Set) AllFinished(now int64) iter.Seq2[[]byte, Finished] {
-	return func(yield func([]byte, Finished) bool) {
-		s.store.closeTail()
-		for _, c := range s.store.cohorts {
-			if now >= c.forgetAt {
-				continue
+// A Block is up to 64 KiB of finished ids that are forgotten at the same time. It shares
+// the set's memory, in which only Drop ever changes a finished id. So it can be read
+// while the set goes on being used in any other way.
+type Block struct {
+	ForgetAt int64
+	bytes    []byte
+}
+
+// Blocks returns the finished ids that are known at now, without copying them.
+func (s *Set) Blocks(now int64) (blocks []Block) {
+	s.store.closeTail()
+	for _, c := range s.store.cohorts {
+		for _, number := range c.chunks {
+			if now < c.forgetAt {
+				blocks = append(blocks, Block{c.forgetAt, s.store.chunks[number].bytes})
 			}
-			for _, number := range c.chunks {
-				if !s.store.records(number, func(_ address, r record) bool { return yield(r.id(), r.finished(c)) }) {
-					return
-				}
+		}
+	}
+	return blocks
+}
+
+// All yields the block's ids. Their bytes must not be changed.
+func (b Block) All() iter.Seq2[[]byte, Finished] {
+	return func(yield func([]byte, Finished) bool) {
+		for _, r := range records(b.bytes) {
+			if !yield(r.id(), r.finished(b.ForgetAt)) {
+				return
 			}
 		}
 	}

@@ -73,8 +73,10 @@ func TestSetAgreesWithAMapWhileItGrowsAndShrinks(t *testing.T) {
 			want[id] = at
 		}
 	}
-	for id, f := range set.AllFinished(now) {
-		got[string(id)] = f.ForgetAt
+	for _, block := range set.Blocks(now) {
+		for id, f := range block.All() {
+			got[string(id)] = f.ForgetAt
+		}
 	}
 	require.NotEmpty(t, want)
 	assert.Equal(t, want, got)

@@ -3,6 +3,7 @@ package idset
 import (
 	"cmp"
 	"encoding/binary"
+	"iter"
 	"slices"
 )
 
@@ -155,18 +156,17 @@ func (s *store) dropChunk() {
 	}
 }
 
-// records yields the records of a chunk that are in the index.
-func (s *store) records(number uint32, yield func(address, record) bool) bool {
-	bytes := s.chunks[number].bytes
-	for offset := 0; offset < len(bytes); offset += record(bytes[offset:]).size() {
-		r := record(bytes[offset:])
-		if r.state() != stateDropped && !yield(addressOf(number, offset), r) {
-			return false
+// records yields the records of a chunk that are in the index, with their offsets.
+func records(chunk []byte) iter.Seq2[int, record] {
+	return func(yield func(int, record) bool) {
+		for offset := 0; offset < len(chunk); offset += record(chunk[offset:]).size() {
+			if r := record(chunk[offset:]); r.state() != stateDropped && !yield(offset, r) {
+				return
+			}
 		}
 	}
-	return true
 }
 
-func (r record) finished(c *cohort) Finished {
-	return Finished{State: r.state(), Fingerprint: binary.LittleEndian.Uint64(r[2:]), ForgetAt: c.forgetAt}
+func (r record) finished(forgetAt int64) Finished {
+	return Finished{State: r.state(), Fingerprint: binary.LittleEndian.Uint64(r[2:]), ForgetAt: forgetAt}
 }

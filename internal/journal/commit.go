@@ -45,7 +45,8 @@ func (l *Log) WaitWritten(p Position) error {
 }
 
 // WaitSynced returns once the records up to p are on stable storage.
-// Concurrent callers share one sync.
+// Concurrent callers share one sync. While the files are over Options.StallBytes,
+// it first waits for the running compaction.
 func (l *Log) WaitSynced(p Position) error {
 	if l.synced.Load() >= uint64(p) {
 		return nil
@@ -56,6 +57,8 @@ func (l *Log) WaitSynced(p Position) error {
 		switch {
 		case l.failure != nil:
 			return l.failure
+		case l.space.awaitsCompaction(l.opts.StallBytes):
+			l.syncer.changed.Wait()
 		case l.failing || !l.syncer.free():
 			l.contended = true
 			l.syncer.changed.Wait()
@@ -94,9 +97,14 @@ func (l *Log) writeBuffer() {
 	if l.failing || l.buffer.size == 0 {
 		return
 	}
-	chunks, through := l.buffer.take(), l.appended
+	chunks, through, compacting := l.buffer.take(), l.appended, l.space.compacting
 	l.mu.Unlock()
 	err := l.active.write(chunks, l.opts.SegmentBytes)
+	if err != nil && compacting {
+		// The compaction may have filled the disk. Unlike a sync, a write can safely be repeated.
+		_ = l.temporary.discard()
+		err = l.active.write(chunks, l.opts.SegmentBytes)
+	}
 	l.mu.Lock()
 	l.buffer.recycle(chunks)
 	if err != nil {
@@ -144,98 +152,4 @@ func (l *Log) writeInBackground() {
 		}
 	}
 	l.writingInBackground = false
-}
-
-// exclusively runs step with both roles and mu held, and returns the log's
-// failure, if it has one by then. A failed log doesn't run step.
-func (l *Log) exclusively(step func()) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.withBothRoles(step)
-	for l.failing && l.failure == nil {
-		l.syncer.changed.Wait()
-	}
-	return l.failure
-}
-
-// withBothRoles needs mu, and releases it meanwhile.
-func (l *Log) withBothRoles(step func()) {
-	l.syncer.acquire()
-	l.writer.acquire()
-	if !l.failing {
-		step()
-	}
-	l.writer.release()
-	l.syncer.release()
-}
-
-// runOrFail runs io without mu, unless the log has failed, and reports success.
-// An error becomes the log's failure. It needs mu.
-func (l *Log) runOrFail(io func() error) bool {
-	if l.failing {
-		return false
-	}
-	l.mu.Unlock()
-	err := io()
-	l.mu.Lock()
-	if err != nil {
-		l.fail(err)
-	}
-	return err == nil
-}
-
-// rotateIfFull needs mu, and releases it meanwhile.
-func (l *Log) rotateIfFull() {
-	l.withBothRoles(func() {
-		if l.writtenEnd >= l.opts.SegmentBytes && !l.closed {
-			l.rotate()
-		}
-	})
-}
-
-// finishSegment makes all that was appended durable in the active segment, and
-// notes its final length. Like rotate and seal, it needs both roles and mu.
-func (l *Log) finishSegment() bool {
-	l.writeBuffer()
-	if !l.runOrFail(l.active.finish) {
-		return false
-	}
-	l.synced.Store(l.written.Load())
-	l.manifest.newest().length = l.active.end
-	return true
-}
-
-func (l *Log) rotate() {
-	if !l.finishSegment() {
-		return
-	}
-	if started := l.runOrFail(l.startSegment); started {
-		l.writtenEnd = l.active.end
-		l.space.disk += headerBytes
-	}
-}
-
-func (l *Log) seal() {
-	if l.finishSegment() {
-		l.manifest.sealed = true
-		l.runOrFail(func() error { return l.dir.saveManifest(&l.manifest) })
-	}
-}
-
-// startSegment makes a new segment the active one. It needs both roles.
-func (l *Log) startSegment() error {
-	next := fileRef{kind: kindSegment, number: l.manifest.nextNumber(), length: headerBytes}
-	file, salt, err := l.dir.create(l.manifest.id, next)
-	if err != nil {
-		return err
-	}
-	if l.active != nil {
-		_ = l.active.file.Close() // it is synced
-	}
-	l.active = &segment{file: file, salt: salt, end: headerBytes, allocated: headerBytes, synced: headerBytes, marked: headerBytes}
-	if err := l.dir.syncNew(file); err != nil {
-		return err
-	}
-	l.manifest.files = append(l.manifest.files, next)
-	return l.dir.saveManifest(&l.manifest)
 }

@@ -1,6 +1,7 @@
 package journal
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 )
@@ -11,165 +12,188 @@ const snapshotSyncBytes = 4 << 20
 
 var errAbandoned = errors.New("the compaction was abandoned")
 
-// space decides when to compact. Its fields are guarded by Log.mu.
-type space struct {
-	disk  int64 // the files and the buffer, without unused zeros
-	live  int64 // the owner's estimate of a snapshot's size
-	known bool  // live has been set up
+// A SnapshotFunc emits records that take the place of all those appended before the call.
+//
+// Appends go on meanwhile, and a replay gets them after the snapshot. Everything that is
+// appended before the function returns is synced before the snapshot is used. So the
+// snapshot may already show some of those changes, if applying them again does no harm.
+//
+// It must stop at emit's first error. Emit doesn't keep the record, and may wait for I/O.
+// An empty record adds nothing, and only asks whether to stop.
+type SnapshotFunc func(emit func(record []byte) error) error
 
-	// The last snapshot was excess bytes larger than estimate, its value of live.
-	excess, estimate int64
-
-	compacting bool
-	// The running compaction was already due at Open, so Close lets it finish.
-	// Otherwise a program that only ever runs briefly would never compact.
-	overdue bool
+// Compact replaces all that has been appended so far with a snapshot. Traffic waits only
+// for the rotation at its start and the manifest at its end. After an error the old files
+// are still in use. Only one call may run at a time, EnableCompaction's included.
+func (l *Log) Compact(snapshot SnapshotFunc) error {
+	return errors.Join(l.compact(snapshot), l.temporary.discard())
 }
 
-// expected corrects live by the last snapshot's excess, without which a low
-// estimate would compact for ever. The correction shrinks with live, so that
-// a queue which empties still gives its space back.
-func (s *space) expected() int64 {
-	live := max(s.live, 0)
-	if s.excess == 0 || live >= s.estimate {
-		return live + s.excess
-	}
-	return live + int64(float64(s.excess)*float64(live)/float64(s.estimate))
-}
-
-// AddLive changes the estimate of a snapshot's size, which starts at 0 on each
-// Open. No compaction starts before the first call.
-func (l *Log) AddLive(delta int64) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	first := !l.space.known
-	l.space.known = true
-	l.space.live += delta
-	l.compactIfDue()
-	if first {
-		l.space.overdue = l.space.compacting
-	}
-}
-
-// compactIfDue needs mu.
-func (l *Log) compactIfDue() {
-	s := &l.space
-	if s.disk <= 2*s.expected()+l.opts.SlackBytes || s.compacting || !s.known || l.closed || l.failing || l.opts.NewFold == nil {
-		return
-	}
-	s.compacting = true
-	l.background.Go(func() {
-		err := l.compact()
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		if err != nil && !l.abandon.Load() {
-			l.fail(err)
-		}
-		s.compacting, s.overdue = false, false
-		l.compactIfDue()
-	})
-}
-
-// compact replaces all that has been appended so far with a snapshot. Traffic
-// waits only for the rotation at its start and the manifest at its end.
-func (l *Log) compact() error {
+// compact leaves it to its caller to delete the old files, or the snapshot if it fails.
+func (l *Log) compact(snapshot SnapshotFunc) error {
 	var (
-		m        manifest
+		w        *snapshotWriter
 		old      []fileRef
 		estimate int64
 	)
-	if err := l.exclusively(func() {
-		estimate = max(l.space.live, 0)
-		l.rotate()
-		m, old = l.manifest, slices.Clone(l.manifest.files[:len(l.manifest.files)-1])
-	}); err != nil {
-		return err
-	}
-
-	fold := l.opts.NewFold()
-	if err := l.dir.replayFinished(&m, old, func(version int, record []byte) error {
-		if l.abandon.Load() {
-			return errAbandoned
+	err := l.exclusively(func() error {
+		if !l.activeIsFresh() {
+			if err := l.rotate(); err != nil {
+				return err
+			}
 		}
-		return fold.Apply(version, record)
-	}); err != nil {
-		return err
-	}
-	snapshot := fileRef{kind: kindSnapshot, number: old[len(old)-1].number}
-	var err error
-	if snapshot.length, err = l.writeSnapshot(m.id, snapshot, fold); err != nil {
-		// The space may be needed. If this fails too, the next Open removes it.
-		_ = l.dir.remove([]fileRef{snapshot})
-		return err
-	}
-
-	if err := l.exclusively(func() {
-		l.manifest.files = slices.Replace(l.manifest.files, 0, len(old), snapshot)
-		l.runOrFail(func() error { return l.dir.saveManifest(&l.manifest) })
-		l.space.disk += snapshot.length - totalLength(old)
-		// The new segment's header counts too: no compaction gets rid of it.
-		l.space.excess, l.space.estimate = max(snapshot.length+headerBytes-estimate, 0), estimate
-	}); err != nil {
-		return err
-	}
-	return l.dir.remove(old)
-}
-
-// writeSnapshot makes a durable file of fold, and returns its length.
-func (l *Log) writeSnapshot(id journalID, ref fileRef, fold Fold) (int64, error) {
-	file, salt, err := l.dir.create(id, ref)
-	if err != nil {
-		return 0, err
-	}
-	defer func() { _ = file.Close() }()
-	w := snapshotWriter{file: file, salt: salt, end: headerBytes}
-	err = fold.Snapshot(func(record []byte) error {
-		if l.abandon.Load() {
-			w.err = errAbandoned
-		}
-		return w.add(record)
+		old, estimate = slices.Clone(l.manifest.files[:len(l.manifest.files)-1]), l.space.live
+		w = &snapshotWriter{ref: fileRef{kind: kindSnapshot, number: old[len(old)-1].number, length: headerBytes}}
+		return l.changeFiles(func() error { return l.temporary.begin(l.manifest.id, w) })
 	})
 	if err != nil {
-		return 0, err
+		return err
 	}
-	if err := w.flush(); err != nil {
-		return 0, err
+	if err := l.writeSnapshot(w, snapshot); err != nil {
+		return err
 	}
-	return w.end, l.dir.syncNew(file)
+	return l.exclusively(func() error {
+		// The snapshot may show any change that has been appended by now. After Close has
+		// begun it may also show changes that were never appended.
+		l.finishSegment()
+		if l.stopping.Load() {
+			return errAbandoned
+		}
+		next := l.manifest
+		next.files = slices.Concat([]fileRef{w.ref}, next.files[len(old):])
+		if err := l.changeFiles(func() error { return l.temporary.commit(&next, old) }); err != nil {
+			return err
+		}
+		s := &l.space
+		l.manifest = next
+		s.disk += w.ref.length - totalLength(old)
+		s.estimate = max(estimate, s.live, 0)
+		s.excess = max(w.ref.length+headerBytes-s.estimate, 0) // no compaction gets rid of the segment's header
+		return nil
+	})
+}
+
+// activeIsFresh reports whether the active segment follows another and has no records yet,
+// so that attempts which keep failing don't add a segment each. It needs both roles and mu.
+func (l *Log) activeIsFresh() bool {
+	files := l.manifest.files
+	return l.active.end == headerBytes && l.buffer.size == 0 && len(files) > 1 && files[len(files)-2].kind == kindSegment
+}
+
+// writeSnapshot fills w's file, and makes it durable.
+func (l *Log) writeSnapshot(w *snapshotWriter, snapshot SnapshotFunc) error {
+	var failed error // kept, so that a function which drops an error can't leave a hole
+	err := snapshot(func(record []byte) error {
+		if l.stopping.Load() {
+			failed = errAbandoned
+		}
+		if failed != nil || len(record) == 0 {
+			return failed
+		}
+		if failed = checkRecordSize(record); failed == nil {
+			w.frames = appendFrame(w.frames, record)
+		}
+		if failed == nil && len(w.frames) >= chunkBytes {
+			failed = l.temporary.use(w.flush)
+		}
+		return failed
+	})
+	if err := cmp.Or(err, failed); err != nil {
+		return err
+	}
+	return l.temporary.use(func() error {
+		if err := w.flush(); err != nil {
+			return err
+		}
+		return l.dir.syncNew(w.file)
+	})
 }
 
 type snapshotWriter struct {
-	file        File
-	salt        salt
-	frames      []byte
-	end, synced int64
-	err         error // kept, so that a fold which drops an error can't leave a hole
-}
-
-func (w *snapshotWriter) add(record []byte) error {
-	if w.err == nil {
-		w.err = checkRecordSize(record)
-	}
-	if w.err != nil {
-		return w.err
-	}
-	w.frames = appendFrame(w.frames, record)
-	if len(w.frames) < chunkBytes {
-		return nil
-	}
-	return w.flush()
+	ref    fileRef // its length is what has been written
+	file   File
+	salt   salt
+	frames []byte
+	synced int64
 }
 
 func (w *snapshotWriter) flush() error {
-	if w.err != nil || len(w.frames) == 0 {
-		return w.err
+	checksumFrames(w.frames, w.salt, w.ref.length)
+	if _, err := w.file.WriteAt(w.frames, w.ref.length); err != nil {
+		return err
 	}
-	checksumFrames(w.frames, w.salt, w.end)
-	_, w.err = w.file.WriteAt(w.frames, w.end)
-	w.end += int64(len(w.frames))
+	w.ref.length += int64(len(w.frames))
 	w.frames = w.frames[:0]
-	if w.err == nil && w.end-w.synced >= snapshotSyncBytes {
-		w.synced, w.err = w.end, w.file.Sync()
+	if w.ref.length-w.synced < snapshotSyncBytes {
+		return nil
 	}
-	return w.err
+	w.synced = w.ref.length
+	return w.file.Sync()
+}
+
+// temporaryFiles are the files that take up space although the manifest doesn't list them:
+// a snapshot that is being written, and files that are still to be deleted. When the disk
+// is full, the log's writer discards them to make room for itself.
+type temporaryFiles struct {
+	dir *directory
+	// held is a mutex for the fields below and for I/O on those files. It is a channel, so
+	// that synctest sees a waiter as blocked. It comes after the roles in the lock order.
+	held     chan struct{}
+	snapshot *snapshotWriter // nil once it is committed or discarded
+	obsolete []fileRef
+}
+
+func (t *temporaryFiles) lock()   { t.held <- struct{}{} }
+func (t *temporaryFiles) unlock() { <-t.held }
+
+// begin creates w's file.
+func (t *temporaryFiles) begin(id journalID, w *snapshotWriter) (err error) {
+	t.lock()
+	defer t.unlock()
+	t.obsolete = slices.DeleteFunc(t.obsolete, w.ref.sameFile) // an earlier attempt's
+	if w.file, w.salt, err = t.dir.create(id, w.ref); err != nil {
+		t.obsolete = append(t.obsolete, w.ref)
+		return err
+	}
+	t.snapshot = w
+	return nil
+}
+
+// use runs io on the snapshot, unless that has been discarded.
+func (t *temporaryFiles) use(io func() error) error {
+	t.lock()
+	defer t.unlock()
+	if t.snapshot == nil {
+		return errAbandoned
+	}
+	return io()
+}
+
+// commit saves a manifest that lists the snapshot in place of the old files.
+func (t *temporaryFiles) commit(m *manifest, old []fileRef) error {
+	return t.use(func() error {
+		w := t.snapshot
+		t.snapshot = nil
+		_ = w.file.Close() // it is synced
+		err := t.dir.saveManifest(m)
+		if err == nil {
+			t.obsolete = append(t.obsolete, old...)
+		} else if !errors.Is(err, errManifestInDoubt) {
+			t.obsolete = append(t.obsolete, w.ref)
+		}
+		return err
+	})
+}
+
+// discard gives up the snapshot, if there is one, and deletes all the files that it can.
+// The others are kept for the next call.
+func (t *temporaryFiles) discard() (err error) {
+	t.lock()
+	defer t.unlock()
+	if w := t.snapshot; w != nil {
+		_ = w.file.Close()
+		t.snapshot, t.obsolete = nil, append(t.obsolete, w.ref)
+	}
+	t.obsolete, err = t.dir.remove(t.obsolete)
+	return err
 }

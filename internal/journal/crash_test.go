@@ -1,9 +1,12 @@
 package journal_test
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"path"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -19,30 +22,35 @@ import (
 	"github.com/payq/payq/internal/spec"
 )
 
-// sequence is a Fold that accepts only 1, 2, 3 and so on, so that a gap or a
-// repeat fails the replay. Its snapshot is the last number, marked with a sign.
-type sequence struct{ last int64 }
+// sequence accepts only 1, 2, 3 and so on, so that a gap or a repeat fails the replay.
+// A snapshot is the last number, marked with a sign. The log may overlap it, but must
+// then reach that number.
+type sequence struct{ last, snapshot int64 }
 
 func (s *sequence) Apply(_ int, record []byte) error {
 	n, err := strconv.ParseInt(string(record), 10, 64)
-	if snapshot := record[0] == '+' && s.last == 0; err != nil || (!snapshot && n != s.last+1) {
-		return fmt.Errorf("%q follows %d", record, s.last)
+	switch overlapping := s.last == 0 && n <= s.snapshot; {
+	case err == nil && record[0] == '+' && s.last == 0:
+		s.snapshot = n
+	case err == nil && (overlapping || n == cmp.Or(s.last, s.snapshot)+1):
+		s.last = n
+	default:
+		return fmt.Errorf("%q follows %+v", record, *s)
 	}
-	s.last = n
 	return nil
 }
 
-func (s *sequence) Snapshot(emit func([]byte) error) error {
-	return emit(fmt.Appendf(nil, "+%d", s.last))
+func snapshotOf(last func() int64) journal.SnapshotFunc {
+	return func(emit func([]byte) error) error { return emit(fmt.Appendf(nil, "+%d", last())) }
 }
 
 func openSequence(fs *memfs.FS) (*journal.Log, int64, error) {
 	var s sequence
-	log, _, err := journal.Open(dir, journal.Options{
-		FS: fs, SegmentBytes: 150, SlackBytes: 300,
-		NewFold: func() journal.Fold { return &sequence{} },
-	}, s.Apply)
-	return log, s.last, err
+	log, _, err := journal.Open(dir, journal.Options{FS: fs, SegmentBytes: 150, SlackBytes: 300}, s.Apply)
+	if err == nil && s.last != 0 && s.last < s.snapshot {
+		err = fmt.Errorf("the log ends at %d, before its snapshot of %d", s.last, s.snapshot)
+	}
+	return log, max(s.last, s.snapshot), err
 }
 
 // count runs a workload that makes a journal, rotates, compacts, closes and reopens.
@@ -53,11 +61,18 @@ func count(fs *memfs.FS, confirmed *atomic.Int64) error {
 			return err
 		}
 		confirmed.Store(n)
-		log.AddLive(0)
+		var mu sync.Mutex
+		log.EnableCompaction(snapshotOf(func() int64 {
+			mu.Lock()
+			defer mu.Unlock()
+			return n
+		}))
 		for i := 0; i < 40 && err == nil; i++ {
 			synctest.Wait() // so that every run makes the same changes
+			mu.Lock()
 			n++
 			p := log.Append(fmt.Appendf(nil, "%012d", n), 0)
+			mu.Unlock()
 			synctest.Wait()
 			switch i % 4 {
 			case 0:
@@ -141,20 +156,21 @@ func TestAPowerCutAtAnyChangeLosesNothingConfirmed(t *testing.T) {
 	})
 }
 
-func TestAnErrorAtAnyChangeIsReportedAndLosesNothingConfirmed(t *testing.T) {
+func TestAnErrorAtAnyChangeLosesNothingConfirmed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		rng := rand.New(rand.NewPCG(3, 4))
-		failed := map[string]bool{}
+		failed, final := map[string]bool{}, map[string]bool{}
 		for target := int64(1); ; target++ {
 			fs := memfs.New()
 			var changes, confirmed atomic.Int64
-			var when string
+			var when, kind string
 			fs.SetHook(func(op memfs.Op, name string) error {
 				if name == path.Base(path.Dir(dir)) || changes.Add(1) != target {
 					return nil
 				}
 				when = fmt.Sprintf("change %d, %s of %s", target, op, name)
-				failed[string(op)+path.Ext(name)] = true
+				kind = string(op) + path.Ext(name)
+				failed[kind] = true
 				return syscall.ENOSPC
 			})
 			err := count(fs, &confirmed)
@@ -162,8 +178,11 @@ func TestAnErrorAtAnyChangeIsReportedAndLosesNothingConfirmed(t *testing.T) {
 				require.NoError(t, err)
 				break
 			}
-			require.ErrorIs(t, err, spec.ErrStorage, when)
-			require.ErrorIs(t, err, syscall.ENOSPC, when)
+			if err != nil {
+				require.ErrorIs(t, err, spec.ErrStorage, when)
+				require.ErrorIs(t, err, syscall.ENOSPC, when)
+				final[kind] = true
+			}
 			require.Zero(t, fs.Handles(), when)
 			survives(t, fs.PowerCut(rng), confirmed.Load(), when)
 			survives(t, fs, confirmed.Load(), when)
@@ -171,6 +190,8 @@ func TestAnErrorAtAnyChangeIsReportedAndLosesNothingConfirmed(t *testing.T) {
 		for _, change := range []string{"write.log", "sync.log", "truncate.log", "remove.log", "write.snapshot", "sync.snapshot", "remove.snapshot", "rename.tmp", "syncdir"} {
 			assert.Contains(t, failed, change)
 		}
+		// Besides the log's own writes and syncs, these are what Open and Close depend on.
+		assert.ElementsMatch(t, []string{"create.log", "write.log", "sync.log", "truncate.log", "create.tmp", "write.tmp", "sync.tmp", "syncdir"}, slices.Collect(maps.Keys(final)))
 	})
 }
 
@@ -180,8 +201,12 @@ func TestAPowerCutUnderConcurrentLoadLosesNothingConfirmed(t *testing.T) {
 	images := cutAtEveryChange(fs, &confirmed, rand.New(rand.NewPCG(5, 6)), 1)
 	log, n, err := openSequence(fs)
 	require.NoError(t, err)
-	log.AddLive(0)
 	var mu sync.Mutex
+	log.EnableCompaction(snapshotOf(func() int64 {
+		mu.Lock()
+		defer mu.Unlock()
+		return n
+	}))
 	var wg sync.WaitGroup
 	for range 8 {
 		wg.Go(func() {

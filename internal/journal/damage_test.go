@@ -22,10 +22,9 @@ import (
 func sealedFiles(t *testing.T) (files map[string][]byte) {
 	synctest.Test(t, func(t *testing.T) {
 		fs := memfs.New()
-		log, _, _ := open(t, journal.Options{FS: fs, SlackBytes: 1, NewFold: newTable})
+		log, _, _ := open(t, journal.Options{FS: fs})
 		commit(t, log, numbered(3)...)
-		log.AddLive(0)
-		synctest.Wait()
+		require.NoError(t, log.Compact(folded(t, numbered(3)).Snapshot))
 		require.NoError(t, log.Close())
 		log, _, _ = open(t, journal.Options{FS: fs, SegmentBytes: 100})
 		commit(t, log, numbered(5)...)
@@ -167,17 +166,17 @@ func TestOneTornMarkIsRepairedAndTwoAreCorruption(t *testing.T) {
 	_ = refused(t, with(files, firstSegment, flipped(flipped(data, firstMark, 0), headerBytes-1, 0)), spec.ErrCorrupt)
 }
 
-func TestARecordThatTheFoldRefusesIsCorruption(t *testing.T) {
+func TestARecordThatTheOwnerRefusesIsCorruption(t *testing.T) {
 	files, bounds := crashedFiles(t, "a=1", "nonsense")
 	err := refused(t, files, spec.ErrCorrupt)
 	assert.ErrorContains(t, err, fmt.Sprintf("%s at offset %d: not an assignment", firstSegment, bounds[1]))
 }
 
 func TestANewerFormatIsUnsupported(t *testing.T) {
-	newer := withChecksum([]byte("payqJRNL\x02\x00\x00\x00 and a layout unknown today"))
+	newer := withChecksum([]byte("payqJRNL\x03\x00\x00\x00 and a layout unknown today"))
 	err := refused(t, with(sealedFiles(t), manifest, newer), errors.ErrUnsupported)
 	assert.NotErrorIs(t, err, spec.ErrCorrupt)
-	assert.ErrorContains(t, err, "format 2")
+	assert.ErrorContains(t, err, "format 3")
 }
 
 func TestEachFileIsReadByItsOwnVersion(t *testing.T) {

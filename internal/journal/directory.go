@@ -3,24 +3,31 @@ package journal
 import (
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
+	"time"
 
 	"github.com/payq/payq/internal/spec"
 )
 
-// lockName is the lock file, on systems that can't lock a directory.
 const lockName = "payq.lock"
+
+// errManifestInDoubt marks a failure after which a power cut could leave either the old
+// manifest or the new one. No file that either lists may be deleted or added to.
+var errManifestInDoubt = errors.New("the new manifest may or may not be stored")
 
 // directory is a locked journal directory.
 type directory struct {
 	fs      FS
 	path    string
-	lock    io.Closer
+	lock    LockedDir
 	version int // of the files that it writes
+	// retryRenames is set during Open and Close, which can't leave a retry until later. On
+	// Windows a rename fails while a virus scanner or a backup program has either file open.
+	retryRenames bool
 }
 
 func lockDirectory(fsys FS, path string, version int) (*directory, error) {
@@ -28,13 +35,17 @@ func lockDirectory(fsys FS, path string, version int) (*directory, error) {
 		return nil, storageError(err)
 	}
 	lock, err := fsys.Lock(path)
-	if errors.Is(err, spec.ErrLocked) {
-		return nil, fmt.Errorf("%w: another queue has %s open", spec.ErrLocked, path)
-	}
 	if err != nil {
-		return nil, storageError(err)
+		return nil, lockError(path, err)
 	}
-	return &directory{fs: fsys, path: path, lock: lock, version: version}, nil
+	return &directory{fs: fsys, path: path, lock: lock, version: version, retryRenames: true}, nil
+}
+
+func lockError(path string, err error) error {
+	if errors.Is(err, spec.ErrLocked) {
+		return fmt.Errorf("%w: another queue has %s open", spec.ErrLocked, path)
+	}
+	return storageError(err)
 }
 
 func (d *directory) join(name string) string { return filepath.Join(d.path, name) }
@@ -58,7 +69,7 @@ func (d *directory) syncNew(file File) error {
 	if err := file.Sync(); err != nil {
 		return err
 	}
-	return d.fs.SyncDir(d.path)
+	return d.lock.Sync()
 }
 
 // open opens a file that the manifest names.
@@ -92,18 +103,21 @@ func (d *directory) replayFinished(m *manifest, refs []fileRef, apply ApplyFunc)
 	return nil
 }
 
-func (d *directory) remove(refs []fileRef) error {
+// remove deletes the files that it can, and returns the others.
+func (d *directory) remove(refs []fileRef) (left []fileRef, err error) {
 	for _, ref := range refs {
-		if err := d.fs.Remove(d.join(ref.name())); err != nil {
-			return err
+		if e := d.fs.Remove(d.join(ref.name())); e != nil && !errors.Is(e, fs.ErrNotExist) {
+			left, err = append(left, ref), e
 		}
 	}
-	return nil
+	return left, err
 }
 
-// saveManifest replaces the manifest atomically and durably.
+// saveManifest replaces the manifest atomically and durably. After any error but
+// errManifestInDoubt, the old manifest is still in place.
 func (d *directory) saveManifest(m *manifest) error {
-	file, err := d.fs.Create(d.join(manifestTempName))
+	temp := d.join(manifestTempName)
+	file, err := d.fs.Create(temp)
 	if err != nil {
 		return err
 	}
@@ -113,10 +127,24 @@ func (d *directory) saveManifest(m *manifest) error {
 	if err := errors.Join(err, file.Close()); err != nil {
 		return err
 	}
-	if err := d.fs.Rename(d.join(manifestTempName), d.join(manifestName)); err != nil {
-		return err
+	for delay := 10 * time.Millisecond; ; delay *= 2 {
+		err = d.fs.Rename(temp, d.join(manifestName))
+		// POSIX says that a rename which fails has changed nothing, unless the error is EIO.
+		if err == nil || errors.Is(err, syscall.EIO) {
+			break
+		}
+		if !d.retryRenames || delay > time.Second {
+			return err
+		}
+		time.Sleep(delay)
 	}
-	return d.fs.SyncDir(d.path)
+	if err == nil {
+		err = d.lock.Sync()
+	}
+	if err != nil {
+		return fmt.Errorf("%w: %w", errManifestInDoubt, err)
+	}
+	return nil
 }
 
 func (d *directory) loadManifest() (manifest, error) {
@@ -167,7 +195,7 @@ func (d *directory) leftovers(m *manifest, names []string) ([]fileRef, error) {
 	var refs []fileRef
 	for _, name := range names {
 		ref, ours := parseName(name)
-		if !ours || slices.ContainsFunc(m.files, func(f fileRef) bool { return f.kind == ref.kind && f.number == ref.number }) {
+		if !ours || slices.ContainsFunc(m.files, ref.sameFile) {
 			continue
 		}
 		if ref.number >= m.nextNumber() {

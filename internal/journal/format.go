@@ -10,7 +10,7 @@ import (
 
 // FormatVersion is the version of the files that this program writes. It also reads
 // every earlier one. The version covers the records, which package record defines.
-const FormatVersion = 1
+const FormatVersion = 2
 
 // A segment or snapshot holds its identity, two sync marks, and then frames.
 const (
@@ -128,6 +128,10 @@ type fileRef struct {
 	kind   fileKind
 	number uint64
 	length int64 // of the whole file; for a segment still being written, a length that is known to be synced
+}
+
+func (r fileRef) sameFile(other fileRef) bool {
+	return r.kind == other.kind && r.number == other.number
 }
 
 func (r fileRef) name() string {

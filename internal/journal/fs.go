@@ -9,13 +9,13 @@ import (
 )
 
 // FS is what the log needs of a filesystem. Errors name their path. A change to
-// a directory is durable only after SyncDir.
+// a directory is durable only after the directory is synced.
 type FS interface {
 	// MakeDir makes dir and its parents, durably, unless dir exists.
 	MakeDir(dir string) error
 	// Lock takes dir until the result is closed or the process ends, and
-	// leaves no trace. A second owner, in any process, gets spec.ErrLocked.
-	Lock(dir string) (io.Closer, error)
+	// changes nothing. A second owner, in any process, gets spec.ErrLocked.
+	Lock(dir string) (LockedDir, error)
 	// List returns the names in dir, sorted.
 	List(dir string) ([]string, error)
 	// Create opens an empty file, in place of any that is at path.
@@ -25,6 +25,17 @@ type FS interface {
 	Rename(from, to string) error
 	Remove(path string) error
 	SyncDir(dir string) error
+}
+
+// LockedDir is an open directory that has one owner until it is closed.
+type LockedDir interface {
+	// Claim comes before the owner's first change to the directory. It may make a lock
+	// file, which Lock must not do in a directory that may yet be refused. It can still
+	// return spec.ErrLocked.
+	Claim() error
+	// Sync is SyncDir, but can't fail for lack of a file descriptor.
+	Sync() error
+	io.Closer
 }
 
 // File is an open file. WriteAt and Sync may be called concurrently.
@@ -63,6 +74,14 @@ func (o osFS) MakeDir(dir string) error {
 		}
 	}
 	return nil
+}
+
+func (osFS) SyncDir(dir string) error {
+	file, err := openDir(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(syncDir(file), file.Close())
 }
 
 func (osFS) List(dir string) ([]string, error) {

@@ -4,16 +4,18 @@ package journal
 
 import (
 	"errors"
-	"io"
 	"io/fs"
+	"os"
 )
 
 // The journal doesn't run on these systems, but the in-memory queue still builds.
 
-func (osFS) Lock(dir string) (io.Closer, error) {
+func (osFS) Lock(dir string) (LockedDir, error) {
 	return nil, &fs.PathError{Op: "lock", Path: dir, Err: errors.ErrUnsupported}
 }
 
-func (osFS) SyncDir(dir string) error {
-	return &fs.PathError{Op: "sync", Path: dir, Err: errors.ErrUnsupported}
+func openDir(dir string) (*os.File, error) { return os.Open(dir) }
+
+func syncDir(dir *os.File) error {
+	return &fs.PathError{Op: "sync", Path: dir.Name(), Err: errors.ErrUnsupported}
 }

@@ -4,47 +4,81 @@ package journal
 
 import (
 	"errors"
-	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"syscall"
 
 	"github.com/payq/payq/internal/spec"
 )
 
-// Lock uses flock, which unlike fcntl also keeps out the same process. It locks
-// the directory itself, so there is no lock file to leave behind or delete.
-func (osFS) Lock(dir string) (io.Closer, error) {
-	file, err := os.Open(dir)
-	if err != nil {
+// An flockDir holds two locks. The one on the directory is the only one that programs
+// of format 1 take. The one on a regular file is the only one that a network filesystem
+// shares among hosts. Both use flock, which unlike fcntl also keeps out the same process.
+//
+// The lock file is never deleted, because two owners could then lock two different files.
+type flockDir struct {
+	dir  *os.File
+	file *os.File // nil until there is a lock file
+}
+
+func (osFS) Lock(dir string) (LockedDir, error) {
+	var (
+		d   flockDir
+		err error
+	)
+	if d.dir, err = flock(dir, os.O_RDONLY); err != nil {
 		return nil, err
 	}
-	if err := syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
-		_ = file.Close()
-		if errors.Is(err, syscall.EWOULDBLOCK) {
-			return nil, spec.ErrLocked
-		}
-		return nil, &fs.PathError{Op: "lock", Path: dir, Err: err}
+	if d.file, err = flock(filepath.Join(dir, lockName), os.O_RDWR); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		_ = d.Close()
+		return nil, err
 	}
-	return flock{file}, nil
+	return &d, nil
 }
 
-type flock struct{ dir *os.File }
+// Claim makes the lock file if Lock found none. If it exists by now, another host has
+// opened the directory since, and what this one has read may be out of date.
+func (d *flockDir) Claim() (err error) {
+	if d.file == nil {
+		d.file, err = flock(filepath.Join(d.dir.Name(), lockName), os.O_RDWR|os.O_CREATE|os.O_EXCL)
+	}
+	return err
+}
+
+func flock(path string, flag int) (*os.File, error) {
+	file, err := os.OpenFile(path, flag, fileMode)
+	if err == nil {
+		if err = syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err == nil {
+			return file, nil
+		}
+		_ = file.Close()
+		err = &fs.PathError{Op: "lock", Path: path, Err: err}
+	}
+	if errors.Is(err, syscall.EWOULDBLOCK) || errors.Is(err, fs.ErrExist) {
+		return nil, spec.ErrLocked
+	}
+	return nil, err
+}
+
+func (d *flockDir) Sync() error { return syncDir(d.dir) }
 
 // Close unlocks first: a child process between fork and exec shares the
-// descriptor, and would keep the lock alive.
-func (l flock) Close() error {
-	return errors.Join(syscall.Flock(int(l.dir.Fd()), syscall.LOCK_UN), l.dir.Close())
+// descriptors, and would keep the locks alive.
+func (d *flockDir) Close() (err error) {
+	for _, file := range []*os.File{d.file, d.dir} {
+		if file != nil {
+			err = errors.Join(err, syscall.Flock(int(file.Fd()), syscall.LOCK_UN), file.Close())
+		}
+	}
+	return err
 }
 
-func (osFS) SyncDir(dir string) error {
-	file, err := os.Open(dir)
-	if err != nil {
+func openDir(dir string) (*os.File, error) { return os.Open(dir) }
+
+func syncDir(dir *os.File) error {
+	if err := dir.Sync(); !errors.Is(err, syscall.EINVAL) {
 		return err
 	}
-	err = file.Sync()
-	if errors.Is(err, syscall.EINVAL) {
-		err = nil // this filesystem has no such operation
-	}
-	return errors.Join(err, file.Close())
+	return nil // this filesystem has no such operation
 }

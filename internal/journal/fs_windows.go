@@ -2,7 +2,6 @@ package journal
 
 import (
 	"errors"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -18,9 +17,9 @@ const (
 	fileFlagDeleteOnClose               = 0x04000000
 )
 
-// Lock holds a file open without sharing it. Windows deletes the file when the
-// handle closes, however the process ends.
-func (osFS) Lock(dir string) (io.Closer, error) {
+// Lock holds a file open without sharing it, which also keeps out other hosts. Windows
+// deletes the file when the handle closes, however the process ends.
+func (osFS) Lock(dir string) (LockedDir, error) {
 	file, err := createFile(filepath.Join(dir, lockName), 0, syscall.OPEN_ALWAYS, fileFlagDeleteOnClose)
 	if errors.Is(err, errorSharingViolation) {
 		return nil, spec.ErrLocked
@@ -28,21 +27,31 @@ func (osFS) Lock(dir string) (io.Closer, error) {
 	if err != nil {
 		return nil, err
 	}
-	return file, nil
+	handle, err := openDir(dir)
+	if err != nil {
+		_ = file.Close()
+		return nil, err
+	}
+	return windowsDir{handle, file}, nil
 }
 
-// SyncDir needs a handle with write access, which os.Open doesn't give for a directory.
-func (osFS) SyncDir(dir string) error {
+type windowsDir struct{ dir, file *os.File }
+
+func (windowsDir) Claim() error   { return nil }
+func (d windowsDir) Sync() error  { return syncDir(d.dir) }
+func (d windowsDir) Close() error { return errors.Join(d.dir.Close(), d.file.Close()) }
+
+// openDir asks for write access, which a sync needs and os.Open doesn't give.
+func openDir(dir string) (*os.File, error) {
 	const shareAll = syscall.FILE_SHARE_READ | syscall.FILE_SHARE_WRITE | syscall.FILE_SHARE_DELETE
-	file, err := createFile(dir, shareAll, syscall.OPEN_EXISTING, syscall.FILE_FLAG_BACKUP_SEMANTICS)
-	if err != nil {
+	return createFile(dir, shareAll, syscall.OPEN_EXISTING, syscall.FILE_FLAG_BACKUP_SEMANTICS)
+}
+
+func syncDir(dir *os.File) error {
+	if err := dir.Sync(); !errors.Is(err, errorInvalidFunction) {
 		return err
 	}
-	err = file.Sync()
-	if errors.Is(err, errorInvalidFunction) {
-		err = nil // this filesystem has no such operation
-	}
-	return errors.Join(err, file.Close())
+	return nil // this filesystem has no such operation
 }
 
 func createFile(path string, share, disposition, flags uint32) (*os.File, error) {

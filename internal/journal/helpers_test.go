@@ -29,10 +29,8 @@ const (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// table is a Fold of "key=value" records. An empty value deletes its key.
+// table is the state of "key=value" records. An empty value deletes its key.
 type table map[string]string
-
-func newTable() journal.Fold { return table{} }
 
 func (t table) Apply(_ int, record []byte) error {
 	key, value, ok := strings.Cut(string(record), "=")

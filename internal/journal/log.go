@@ -9,8 +9,10 @@
 //     a manifest without it is synced.
 //  3. A segment is synced before the next one gets records, so only the newest
 //     can have a torn tail.
-//  4. The first failed write or sync is final. The kernel may have dropped the
-//     pages, and a second sync would report success without them.
+//  4. The first failed write or sync of a segment is final, as is a failed sync of the
+//     manifest's name. The kernel may have dropped the pages, and a second sync would
+//     report success without them. Any other failure of a rotation or a compaction
+//     leaves the listed files as they were, and is tried again later.
 //
 // docs/journal-format.md describes the files.
 package journal
@@ -19,6 +21,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/payq/payq/internal/spec"
 )
@@ -31,10 +34,13 @@ const (
 	defaultSegmentBytes = 8 << 20
 	// Half of the 64 MiB below which a nearly empty queue must settle.
 	defaultSlackBytes = 32 << 20
+	// Disk use must stay within three times the live state plus 256 MiB. The other half is
+	// for calls under way, and for a snapshot of a state that shrinks while it is written.
+	defaultStallBytes = 128 << 20
 )
 
-// Position is a record's place in the log. It rises with each record, and 0 is
-// before all of them. Positions start again at each Open.
+// Position is a record's place in the log. The records that Open replays count from 1,
+// and those that are appended go on from there.
 type Position uint64
 
 // An ApplyFunc takes the next record of a replay, with the format version of its file.
@@ -42,16 +48,7 @@ type Position uint64
 // the record's file and offset.
 type ApplyFunc func(version int, record []byte) error
 
-// Fold is the state that a sequence of records builds.
-type Fold interface {
-	// Apply is an ApplyFunc.
-	Apply(version int, record []byte) error
-	// Snapshot emits records which, applied to a new Fold, rebuild this one.
-	// It stops at emit's first error. Emit doesn't keep the record.
-	Snapshot(emit func(record []byte) error) error
-}
-
-// Options configures a Log. The zero value never compacts.
+// Options configures a Log.
 type Options struct {
 	// FS is the filesystem; nil means the operating system's.
 	FS FS
@@ -62,8 +59,12 @@ type Options struct {
 	// SlackBytes is how far disk use may exceed twice the live bytes before a
 	// compaction starts; 0 means 32 MiB.
 	SlackBytes int64
-	// NewFold makes the empty state into which a compaction replays the log.
-	NewFold func() Fold
+	// StallBytes is how far disk use may exceed twice the live bytes before syncs wait
+	// for the running compaction; 0 means 128 MiB.
+	StallBytes int64
+	// Verify, if set, is called after the last record has been replayed and before any
+	// file is changed. An error is reported as ErrCorrupt.
+	Verify func() error
 	// OnFailure is called once, with no lock held, before any wait returns the
 	// failure, which wraps ErrStorage. It must not wait on the log or close it.
 	OnFailure func(error)
@@ -80,7 +81,10 @@ type Log struct {
 
 	// Stored under mu, and loaded without it on the fast paths.
 	written, synced atomic.Uint64
-	abandon         atomic.Bool // tells a compaction to stop
+	stopping        atomic.Bool // closed or failing, so a compaction must stop
+
+	temporary temporaryFiles
+	retryNow  chan struct{} // ends the backoff of a failed compaction
 
 	// Changed only with both roles held, so either is enough to read them.
 	manifest manifest
@@ -98,6 +102,9 @@ type Log struct {
 	closed              bool
 	failing             bool  // I/O has failed, and no more may start
 	failure             error // set once OnFailure has returned
+
+	rotationFailedAt time.Time
+	rotationDelay    time.Duration // until the next attempt; 0 unless the last one failed
 
 	background sync.WaitGroup // started only under mu, before closed is set
 	closeOnce  sync.Once
@@ -135,8 +142,8 @@ func (l *Log) Append(record []byte, liveDelta int64) Position {
 	return l.appended
 }
 
-// Close writes and syncs all that was appended, seals the log and unlocks the
-// directory. A log that has already failed is only released, and that failure
+// Close abandons any compaction, writes and syncs all that was appended, seals the log
+// and unlocks the directory. A log that has already failed is only released, and that failure
 // is not returned again. Close can be repeated.
 func (l *Log) Close() error {
 	l.closeOnce.Do(func() { l.closeErr = l.shutDown() })
@@ -147,9 +154,7 @@ func (l *Log) shutDown() error {
 	l.mu.Lock()
 	l.closed = true
 	failedBefore := l.failing
-	if !l.space.overdue {
-		l.abandon.Store(true)
-	}
+	l.stopCompacting()
 	l.mu.Unlock()
 
 	l.background.Wait()
@@ -170,7 +175,12 @@ func (l *Log) shutDown() error {
 // stop keeps any more I/O from starting. It needs mu.
 func (l *Log) stop() {
 	l.failing = true
-	l.abandon.Store(true)
+	l.stopCompacting()
+}
+
+func (l *Log) stopCompacting() {
+	l.stopping.Store(true)
+	l.endBackoff()
 }
 
 // fail makes cause the log's failure, unless it has one. It needs mu, and

@@ -28,19 +28,28 @@ func Open(dir string, opts Options, apply ApplyFunc) (log *Log, clean bool, err 
 	}
 	opts.SegmentBytes = cmp.Or(opts.SegmentBytes, defaultSegmentBytes)
 	opts.SlackBytes = cmp.Or(opts.SlackBytes, defaultSlackBytes)
+	opts.StallBytes = cmp.Or(opts.StallBytes, defaultStallBytes)
 
-	l := &Log{opts: opts}
+	l := &Log{opts: opts, retryNow: make(chan struct{}, 1)}
 	l.writer.changed.L, l.syncer.changed.L = &l.mu, &l.mu
 	if l.dir, err = lockDirectory(opts.FS, dir, cmp.Or(opts.Version, FormatVersion)); err != nil {
 		return nil, false, err
 	}
-	if clean, err = l.load(apply); err != nil {
+	l.temporary = temporaryFiles{dir: l.dir, held: make(chan struct{}, 1)}
+	clean, err = l.load(func(version int, record []byte) error {
+		l.appended++
+		return apply(version, record)
+	})
+	if err != nil {
 		if l.active != nil {
 			_ = l.active.file.Close()
 		}
 		_ = l.dir.lock.Close()
 		return nil, false, err
 	}
+	l.dir.retryRenames = false
+	l.written.Store(uint64(l.appended))
+	l.synced.Store(uint64(l.appended))
 	l.writtenEnd = l.active.end
 	l.space.disk = totalLength(l.manifest.files)
 	return l, clean, nil
@@ -65,6 +74,9 @@ func (l *Log) load(apply ApplyFunc) (clean bool, err error) {
 	}
 	if len(l.manifest.files) > 0 {
 		return l.restore(leftovers, apply)
+	}
+	if err := l.dir.lock.Claim(); err != nil {
+		return false, lockError(l.dir.path, err)
 	}
 	if err := l.initialize(); err != nil {
 		return false, storageError(err)
@@ -107,6 +119,14 @@ func (l *Log) restore(leftovers []fileRef, apply ApplyFunc) (clean bool, err err
 	if err := r.replay(apply); err != nil {
 		return false, err
 	}
+	if l.opts.Verify != nil {
+		if err := l.opts.Verify(); err != nil {
+			return false, corruptError(r.path, r.offset, err)
+		}
+	}
+	if err := l.dir.lock.Claim(); err != nil {
+		return false, lockError(l.dir.path, err)
+	}
 	clean = m.sealed && r.offset == newest.length
 	if err := l.resume(r, leftovers); err != nil {
 		return false, storageError(err)
@@ -114,14 +134,21 @@ func (l *Log) restore(leftovers []fileRef, apply ApplyFunc) (clean bool, err err
 	return clean, nil
 }
 
-// resume is the part of recovery that writes. The manifest goes first: in a
-// directory that can't be written, that fails before anything has changed.
+// resume is the part of recovery that writes. In a directory that can't be written,
+// it fails before anything has changed.
 func (l *Log) resume(r *reader, leftovers []fileRef) error {
+	if len(leftovers) > 0 {
+		// They go first, since they may have filled the disk. The manifest that was read may
+		// not be durable yet, and the one before it may list them.
+		if err := l.dir.lock.Sync(); err != nil {
+			return err
+		}
+		left, _ := l.dir.remove(leftovers)
+		// The next compaction tries again, except for a segment whose name will be reused.
+		l.temporary.obsolete = slices.DeleteFunc(left, func(ref fileRef) bool { return ref.number >= l.manifest.nextNumber() })
+	}
 	l.manifest.sealed, l.manifest.version = false, l.dir.version
 	if err := l.dir.saveManifest(&l.manifest); err != nil {
-		return err
-	}
-	if err := l.dir.remove(leftovers); err != nil {
 		return err
 	}
 	active, err := resumeSegment(r)

@@ -20,7 +20,7 @@ type segment struct {
 
 	// These belong to the writer role.
 	end       int64 // of the last frame
-	allocated int64 // the file's size
+	allocated int64 // at least the file's size
 
 	// These belong to the syncer role.
 	synced  int64
@@ -29,27 +29,28 @@ type segment struct {
 	scratch [markBytes]byte
 }
 
-// write checksums and writes chunks of frames. It fills no zeros past fillLimit.
+// write checksums and writes chunks of frames, and can be repeated after an error.
+// It fills no zeros past fillLimit.
 func (s *segment) write(chunks [][]byte, fillLimit int64) error {
-	start := s.end
+	end := s.end
 	for _, chunk := range chunks {
-		checksumFrames(chunk, s.salt, s.end)
-		if _, err := s.file.WriteAt(chunk, s.end); err != nil {
+		checksumFrames(chunk, s.salt, end)
+		if _, err := s.file.WriteAt(chunk, end); err != nil {
 			return err
 		}
-		s.end += int64(len(chunk))
+		end += int64(len(chunk))
 	}
-	if s.end <= s.allocated {
+	written := end - s.end
+	s.end = end
+	if end <= s.allocated {
 		return nil
 	}
-	s.allocated = s.end
-	fill := min(max(s.end, minFillBytes), maxFillBytes, fillLimit-s.end)
-	if fill <= 0 || s.end-start >= largeWriteBytes {
-		return nil
+	s.allocated = end
+	if fill := min(max(end, minFillBytes), maxFillBytes, fillLimit-end); fill > 0 && written < largeWriteBytes {
+		s.allocated += fill
+		_, _ = s.file.WriteAt(zeros[:fill], end) // they only save time, so a nearly full disk goes without
 	}
-	s.allocated += fill
-	_, err := s.file.WriteAt(zeros[:fill], s.end)
-	return err
+	return nil
 }
 
 // sync makes the frames before end durable, and records how far the previous
@@ -73,9 +74,7 @@ func (s *segment) sync(end int64) error {
 // finish drops the unused zeros and syncs. It needs both roles.
 func (s *segment) finish() error {
 	if s.allocated > s.end {
-		if err := s.file.Truncate(s.end); err != nil {
-			return err
-		}
+		_ = s.file.Truncate(s.end) // zeros that stay are never read as records
 		s.allocated = s.end
 	}
 	return s.sync(s.end)

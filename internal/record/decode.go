@@ -14,7 +14,7 @@ import (
 var ErrMalformed = errors.New("the record is malformed")
 
 // lastKind is the highest kind of record in each version of the format.
-var lastKind = [...]Kind{1: Remember}
+var lastKind = [...]Kind{1: Remember, 2: SnapshotEnd}
 
 // A Record is a decoded record of any kind. The fields that are set are the
 // arguments of that kind's Append function.
@@ -22,15 +22,22 @@ type Record struct {
 	Kind Kind
 	Payment
 	MutableState
-	AfterCrash  bool
-	ForgetAt    int64
+	AfterCrash bool
+	ForgetAt   int64
+	Finished   []FinishedID // valid until the next Decode
+}
+
+// A FinishedID is one of the ids of a Remembered record.
+type FinishedID struct {
+	ID          string
+	State       uint8
 	Fingerprint uint64
 }
 
 // Decode reads a record from a file of the given version. It keeps no reference to data.
 func (r *Record) Decode(version int, data []byte) error {
 	d := decoder{rest: data}
-	*r = Record{Kind: Kind(d.byte())}
+	*r = Record{Kind: Kind(d.byte()), Finished: r.Finished[:0]}
 	if r.Kind == 0 || r.Kind > lastKind[min(version, len(lastKind)-1)] {
 		return fmt.Errorf("the record is of unknown kind %d", r.Kind)
 	}
@@ -43,12 +50,21 @@ func (r *Record) Decode(version int, data []byte) error {
 	case Update:
 		r.ID = d.text()
 		d.mutableState(&r.MutableState)
-	case Finish, Remember:
+	case Finish:
 		r.ID, r.State, r.ForgetAt = d.text(), d.byteIn(stateCompleted, stateCanceled), int64(d.word())
-		if r.Kind == Remember {
-			d.require(len(r.ID) > 0 && len(r.ID) <= spec.MaxNameBytes)
-			r.Fingerprint = d.word()
+	case Remember:
+		f := FinishedID{ID: string(d.id()), State: d.byteIn(stateCompleted, stateCanceled)}
+		r.ForgetAt, f.Fingerprint = int64(d.word()), d.word()
+		r.Kind, r.Finished = Remembered, append(r.Finished, f)
+	case Remembered:
+		r.ForgetAt = int64(d.word())
+		for text := string(data); len(d.rest) > 0; { // one allocation for all the ids
+			length := len(d.id())
+			end := len(data) - len(d.rest)
+			r.Finished = append(r.Finished, FinishedID{text[end-length : end], d.byteIn(stateCompleted, stateCanceled), d.word()})
 		}
+	case SnapshotBegin:
+		r.Generation = d.generation()
 	case CancelGroup:
 		r.Group, r.ForgetAt = d.text(), int64(d.word())
 	}
@@ -112,6 +128,12 @@ func (d *decoder) number(limit uint64) uint64 {
 }
 
 func (d *decoder) text() string { return string(d.bytes(d.number(math.MaxUint32))) }
+
+func (d *decoder) id() []byte {
+	id := d.bytes(d.number(spec.MaxNameBytes))
+	d.require(len(id) > 0)
+	return id
+}
 
 func (d *decoder) generation() uint64 {
 	generation := d.word()

@@ -23,7 +23,10 @@ const (
 	Update
 	Finish
 	CancelGroup
-	Remember
+	Remember // format 1 only: one finished id, which is decoded as a Remembered
+	Remembered
+	SnapshotBegin
+	SnapshotEnd
 )
 
 // The values of payq.State that decide a record's layout.
@@ -92,11 +95,25 @@ func AppendCancelGroup(b []byte, group string, forgetAt int64) []byte {
 	return appendWord(appendText(append(b, byte(CancelGroup)), group), forgetAt)
 }
 
-// AppendRemember records a finished id, in a snapshot.
-func AppendRemember(b, id []byte, state uint8, forgetAt int64, fingerprint uint64) []byte {
-	b = append(appendText(append(b, byte(Remember)), id), state)
-	return appendWord(appendWord(b, forgetAt), fingerprint)
+// AppendRemembered starts a record of finished ids that are forgotten at the same time.
+// AppendFinishedID adds them.
+func AppendRemembered(b []byte, forgetAt int64) []byte {
+	return appendWord(append(b, byte(Remembered)), forgetAt)
 }
+
+// AppendFinishedID adds an id to the record that AppendRemembered started.
+func AppendFinishedID(b, id []byte, state uint8, fingerprint uint64) []byte {
+	return appendWord(append(appendText(b, id), state), fingerprint)
+}
+
+// AppendSnapshotBegin starts a snapshot. No lease in the records that it replaces had a
+// higher generation.
+func AppendSnapshotBegin(b []byte, generation uint64) []byte {
+	return appendWord(append(b, byte(SnapshotBegin)), generation)
+}
+
+// AppendSnapshotEnd marks, in the log, that no later change shows in the snapshot.
+func AppendSnapshotEnd(b []byte) []byte { return append(b, byte(SnapshotEnd)) }
 
 func appendMutableState(b []byte, m *MutableState) []byte {
 	inFlight := m.State == stateInFlight

@@ -17,8 +17,14 @@ type Engine[Config, Queue any] struct {
 	Audit func(Queue) error
 	// Suspend sleeps as a suspended machine does: only the wall clock advances. It needs a synctest bubble.
 	Suspend func(Queue, time.Duration)
-	// NewFold returns the empty state into which a compaction replays a journal.
-	NewFold func() journal.Fold
+	// Compact compacts a queue's journal now, and calls between whenever the snapshot
+	// has unlocked a shard. No other compaction may be running.
+	Compact func(q Queue, between func()) error
+	// Replay returns a journal's queue as it was when it stopped, and whether that was a
+	// Close. The queue is only good for Compact and Log.
+	Replay func(dir string, opts journal.Options) (q Queue, clean bool, err error)
+	// Log returns a queue's journal.
+	Log func(Queue) *journal.Log
 }
 
 // Registered is the Engine[payq.Config, *payq.Queue] that package payq stores when it is loaded.

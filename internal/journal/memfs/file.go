@@ -5,6 +5,7 @@ import (
 	"io"
 	"io/fs"
 	"math/rand/v2"
+	"syscall"
 )
 
 // inode is a file's contents. It is guarded by FS.mu.
@@ -113,7 +114,15 @@ func (f *file) WriteAt(p []byte, offset int64) (int, error) {
 	if fault != nil {
 		p = p[:len(p)/2]
 	}
-	if err := f.use(true, func() { f.node.change(edit{offset: int(offset), data: bytes.Clone(p)}) }); err != nil {
+	if err := f.use(true, func() {
+		if f.fs.limit > 0 {
+			room := max(int64(len(f.node.data))-offset+max(f.fs.limit-f.fs.bytes(), 0), 0)
+			if room < int64(len(p)) {
+				p, fault = p[:room], &fs.PathError{Op: "write", Path: f.path, Err: syscall.ENOSPC}
+			}
+		}
+		f.node.change(edit{offset: int(offset), data: bytes.Clone(p)})
+	}); err != nil {
 		return 0, err
 	}
 	return len(p), fault

@@ -6,7 +6,6 @@ package memfs
 
 import (
 	"bytes"
-	"io"
 	"io/fs"
 	"maps"
 	"math/rand/v2"
@@ -46,6 +45,7 @@ type FS struct {
 	pending []link // changes to names since the last SyncDir
 	locked  bool
 	handles int
+	limit   int64 // of the total size; 0 means none
 }
 
 // A link is one atomic change to the directory. Either name may be empty.
@@ -80,6 +80,14 @@ func (m *FS) SetHook(hook Hook) {
 	m.hook = hook
 }
 
+// SetLimit makes a write fail with ENOSPC if it would take the total size of the
+// files past limit. 0 removes the limit.
+func (m *FS) SetLimit(limit int64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.limit = limit
+}
+
 // Files returns a copy of every file, synced or not: what a killed process leaves.
 func (m *FS) Files() map[string][]byte {
 	m.mu.Lock()
@@ -92,9 +100,13 @@ func (m *FS) Files() map[string][]byte {
 }
 
 // Bytes returns the total size of the files.
-func (m *FS) Bytes() (total int64) {
+func (m *FS) Bytes() int64 {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	return m.bytes()
+}
+
+func (m *FS) bytes() (total int64) {
 	for _, node := range m.names {
 		total += int64(len(node.data))
 	}
@@ -159,7 +171,7 @@ func (m *FS) find(path string) (*inode, error) {
 func (m *FS) MakeDir(string) error { return nil }
 
 // Lock implements journal.FS.
-func (m *FS) Lock(string) (io.Closer, error) {
+func (m *FS) Lock(dir string) (journal.LockedDir, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.locked {
@@ -167,10 +179,17 @@ func (m *FS) Lock(string) (io.Closer, error) {
 	}
 	m.locked = true
 	m.handles++
-	return lock{m}, nil
+	return lock{m, dir}, nil
 }
 
-type lock struct{ fs *FS }
+type lock struct {
+	fs  *FS
+	dir string
+}
+
+func (lock) Claim() error { return nil }
+
+func (l lock) Sync() error { return l.fs.SyncDir(l.dir) }
 
 func (l lock) Close() error {
 	l.fs.mu.Lock()

@@ -1,0 +1,136 @@
+package journal
+
+import "time"
+
+// After a failed compaction or rotation, the wait for the next attempt doubles between these.
+const (
+	minRetryDelay = 100 * time.Millisecond
+	maxRetryDelay = 30 * time.Second
+)
+
+func nextRetryDelay(last time.Duration) time.Duration {
+	return min(max(2*last, minRetryDelay), maxRetryDelay)
+}
+
+// space decides when to compact, and when callers must wait for that. Log.mu guards it.
+type space struct {
+	disk int64 // the listed files and the buffer, without the zeros that are written ahead
+	live int64 // the owner's estimate of a snapshot's size
+
+	// The last snapshot was excess bytes larger than estimate, which was live at the time.
+	excess, estimate int64
+
+	snapshot   SnapshotFunc // nil until EnableCompaction
+	compacting bool         // the goroutine of runCompactions is running
+	retrying   bool         // its last compaction failed
+	retryEarly func() bool  // while it backs off: reports whether to stop waiting
+}
+
+// expected corrects live by the last snapshot's excess, without which a low
+// estimate would compact for ever. The correction shrinks with live, so that
+// a queue which empties still gives its space back.
+func (s *space) expected() int64 {
+	live := max(s.live, 0)
+	if s.excess == 0 || live >= s.estimate {
+		return live + s.excess
+	}
+	return live + int64(float64(s.excess)*float64(live)/float64(s.estimate))
+}
+
+// exceeds reports whether the files take more than twice the live state, plus slack.
+func (s *space) exceeds(slack int64) bool { return s.disk > 2*s.expected()+slack }
+
+// awaitsCompaction is exceeds while a compaction runs that can be expected to succeed.
+func (s *space) awaitsCompaction(slack int64) bool {
+	return s.compacting && !s.retrying && s.exceeds(slack)
+}
+
+// EnableCompaction lets the log compact itself in the background from now on. If the
+// files are far larger than the live state, it waits for the first compaction. Otherwise
+// a program that only ever runs briefly would abandon every one, and its files would grow.
+func (l *Log) EnableCompaction(snapshot SnapshotFunc) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.space.snapshot = snapshot
+	l.compactIfDue()
+	for l.space.awaitsCompaction(min(l.space.expected()+l.opts.SlackBytes, l.opts.StallBytes)) {
+		l.syncer.changed.Wait()
+	}
+}
+
+// AddLive changes the estimate of a snapshot's size, which starts at 0 on each Open.
+func (l *Log) AddLive(delta int64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.space.live += delta
+	l.compactIfDue()
+}
+
+// compactIfDue needs mu.
+func (l *Log) compactIfDue() {
+	switch s := &l.space; {
+	case s.retryEarly != nil && s.retryEarly():
+		s.retryEarly = nil
+		l.endBackoff()
+	case !s.compacting && s.snapshot != nil && s.exceeds(l.opts.SlackBytes) && !l.stopping.Load():
+		s.compacting = true
+		l.background.Go(l.runCompactions)
+	}
+}
+
+func (l *Log) endBackoff() {
+	select {
+	case l.retryNow <- struct{}{}:
+	default:
+	}
+}
+
+// runCompactions compacts until the files are small enough and the replaced ones are
+// deleted. An attempt that fails has changed nothing, so it is tried again later.
+func (l *Log) runCompactions() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	s := &l.space
+	defer func() {
+		s.compacting = false
+		l.syncer.changed.Broadcast()
+	}()
+	isDue := func() bool { return s.exceeds(l.opts.SlackBytes) }
+	for delay := time.Duration(0); !l.stopping.Load(); {
+		due, live := isDue(), s.live
+		l.mu.Unlock()
+		var err error
+		if due {
+			err = l.compact(s.snapshot)
+		}
+		undeleted := l.temporary.discard()
+		l.mu.Lock()
+
+		s.retrying = err != nil
+		l.syncer.changed.Broadcast() // for callers that wait for space
+		switch {
+		case err != nil:
+			delay = nextRetryDelay(delay)
+			l.backOff(delay, func() bool { return s.live < live/2 }) // a much smaller snapshot may fit
+		case isDue():
+			delay = 0
+		case undeleted != nil:
+			delay = nextRetryDelay(delay)
+			l.backOff(delay, isDue)
+		default:
+			return
+		}
+	}
+}
+
+// backOff waits for delay, or until early holds. It needs mu, and releases it meanwhile.
+func (l *Log) backOff(delay time.Duration, early func() bool) {
+	l.space.retryEarly = early
+	l.mu.Unlock()
+	select {
+	case <-time.After(delay):
+	case <-l.retryNow:
+	}
+	l.mu.Lock()
+	l.space.retryEarly = nil
+}
