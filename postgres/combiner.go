@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"context"
+	"errors"
 	"runtime"
 	"slices"
 	"sync"
@@ -25,6 +26,9 @@ const (
 // caller waits for nobody.
 type combiner[K comparable, R any] struct {
 	queue *Queue
+	// urgent marks calls that have to beat a lease's deadline. They can use the reserve,
+	// and return as soon as their context's deadline passes, so that there is time to try again.
+	urgent bool
 	// send serves the requests, and writes its answers into them.
 	send func(ctx context.Context, conn *pgx.Conn, key K, requests []R) error
 
@@ -62,7 +66,8 @@ func (c *combiner[K, R]) do(ctx context.Context, key K, request R) (answer R, er
 	case <-c.queue.goroutines.open.Done():
 		err = payq.ErrClosed
 	}
-	if withdrawn := c.withdraw(key, t); withdrawn {
+	withdrawn := c.withdraw(key, t)
+	if withdrawn || (c.urgent && errors.Is(err, context.DeadlineExceeded)) {
 		return answer, err
 	}
 	timer := time.NewTimer(grace)
@@ -129,9 +134,13 @@ func (c *combiner[K, R]) round(key K, served chan<- struct{}) {
 	var tickets []*ticket[R]
 	var requests []R
 	connected := false
+	acquire := c.queue.db.pool.acquire
+	if c.urgent {
+		acquire = c.queue.db.pool.acquireUrgently
+	}
 	err := c.queue.inBackground(func(ctx context.Context) error {
 		// The connection comes first, so that callers can withdraw while the pool is busy.
-		return c.queue.db.withConn(ctx, func(conn *pgx.Conn) error {
+		return withConn(ctx, acquire, func(conn *pgx.Conn) error {
 			connected = true
 			close(served)
 			c.gather(key)

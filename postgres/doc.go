@@ -14,5 +14,6 @@
 //
 // Concurrent calls of Submit, Ack, Receive and TryReceive share transactions. If
 // its context ends once its transaction is under way, such a call, or a
-// ReceiveBatch, waits up to a second more to return the true outcome.
+// ReceiveBatch, waits up to a second more to return the true outcome. Only an Ack
+// whose deadline has passed returns at once, to leave time for another try.
 package postgres

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"strings"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -19,18 +19,29 @@ import (
 const (
 	classConnectionException   = "08" // also everything that PgBouncer refuses
 	classInsufficientResources = "53" // a full disk, too many connections
+	classSystemError           = "58" // an I/O error, or a pooler that has lost its server
 	featureNotSupported        = "0A000"
 	readOnlySQLTransaction     = "25006"
 	idleInTransactionTimeout   = "25P03"
 	transactionTimeout         = "25P04"
+	invalidSQLStatementName    = "26000"
 	serializationFailure       = "40001"
 	deadlockDetected           = "40P01"
+	duplicateCursor            = "42P03"
+	tooManyConnections         = "53300"
 	lockNotAvailable           = "55P03"
 	queryCanceled              = "57014"
 	adminShutdown              = "57P01"
 	crashShutdown              = "57P02"
 	cannotConnectNow           = "57P03"
 	idleSessionTimeout         = "57P05"
+	internalError              = "XX000" // also what some poolers answer to any failure
+)
+
+// The SQLSTATE codes that payq_ack_one raises.
+const (
+	payqStaleReceipt     = "PQ001"
+	payqOtherTransaction = "PQ002"
 )
 
 // sqlState returns "" for an error that didn't come from a server.
@@ -48,7 +59,7 @@ func isLockTimeout(err error) bool { return sqlState(err) == lockNotAvailable }
 func isOutage(err error) bool {
 	switch code := sqlState(err); code {
 	case readOnlySQLTransaction, idleInTransactionTimeout, transactionTimeout,
-		adminShutdown, crashShutdown, cannotConnectNow, idleSessionTimeout:
+		adminShutdown, crashShutdown, cannotConnectNow, idleSessionTimeout, internalError:
 		return true
 	case "":
 		var connecting *pgconn.ConnectError
@@ -56,14 +67,14 @@ func isOutage(err error) bool {
 		return errors.As(err, &connecting) || errors.As(err, &network) ||
 			errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, pgconn.ErrConnClosed)
 	default:
-		return strings.HasPrefix(code, classConnectionException) || strings.HasPrefix(code, classInsufficientResources)
+		return slices.Contains([]string{classConnectionException, classInsufficientResources, classSystemError}, code[:min(len(code), 2)])
 	}
 }
 
 // translate gives the error of one of the library's own transactions its meaning.
 func translate(ctx context.Context, err error) error {
 	switch sqlState(err) {
-	case queryCanceled, lockNotAvailable, deadlockDetected, serializationFailure:
+	case queryCanceled, lockNotAvailable, deadlockDetected, serializationFailure, invalidSQLStatementName:
 		// The server's own timeouts, or a clash with a caller's transaction: worth another try.
 		if ctx.Err() == nil {
 			return unavailable(err)
@@ -87,11 +98,13 @@ func translateInTx(ctx context.Context, err error) error {
 	case isOutage(err):
 		return unavailable(err)
 	}
-	return fmt.Errorf("payq: postgres: %w", err)
+	return serverError(err)
 }
 
+func serverError(err error) error { return fmt.Errorf("payq: postgres: %w", err) }
+
 func unavailable(cause error) error {
-	if errors.Is(cause, context.DeadlineExceeded) {
+	if errors.Is(cause, context.DeadlineExceeded) || errors.Is(cause, context.Canceled) {
 		// A connect timeout, say. It must not look like the end of the caller's context.
 		return fmt.Errorf("%w: %s", payq.ErrUnavailable, cause.Error())
 	}

@@ -124,11 +124,13 @@ func (q *Queue) Stats(ctx context.Context) (payq.Stats, error) {
 	}
 	var s payq.Stats
 	var oldestMicros int64
-	err := q.queryAfterExpiry(ctx, func() (_ seqRange, lapsed bool, err error) {
-		err = q.db.run(ctx, call{"payq_stats", []any{q.number},
-			into(&s.Ready, &s.Delayed, &s.Blocked, &s.InFlight, &s.Dead, &s.Remembered, &oldestMicros, &lapsed)})
-		return wholeQueue, lapsed, err
-	})
+	// Expiry comes first, so that the backlog is read only once. A lease that lapses in
+	// between was live during this call.
+	if err := q.expire(ctx, wholeQueue); err != nil {
+		return payq.Stats{}, err
+	}
+	err := q.db.run(ctx, call{"payq_stats", []any{q.number},
+		into(&s.Ready, &s.Delayed, &s.Blocked, &s.InFlight, &s.Dead, &s.Remembered, &oldestMicros, nil)})
 	if err != nil {
 		return payq.Stats{}, err
 	}

@@ -20,13 +20,17 @@ import (
 var migrations embed.FS
 
 const (
-	schemaVersion = 5      // the number of files
+	schemaVersion = 6      // the number of files
 	oldestServer  = 130000 // the first with pg_current_xact_id
 )
 
 // Migrate makes the schema, or brings it up to date, in one transaction. An empty
 // name means "payq". It can be repeated and raced, and needs no right to create
 // a schema that already exists.
+//
+// Programs can go on using the schema meanwhile. New indexes on existing tables are
+// built first, without blocking them. That takes one connection beyond the pool's
+// size, and waits for the transactions that are open in the database to end.
 //
 // It leaves a newer schema alone, and returns [errors.ErrUnsupported] if this
 // program is too old to use it. The SQL that it runs is in this module's
@@ -36,15 +40,30 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool, schema string) error {
 	if err := cmp.Or(spec.ContextErr(ctx), checkPool(pool), checkSchemaName(schema)); err != nil {
 		return err
 	}
+	var found schemaState
+	err := inTransaction(ctx, pool, func(tx pgx.Tx) (err error) {
+		found, err = inspectSchema(ctx, tx, schema)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if found.version >= schemaVersion {
+		return found.checkUsable()
+	}
+	if found.version > 0 {
+		if err := translate(ctx, found.buildIndexes(ctx, pool)); err != nil {
+			return err
+		}
+	}
 	return inTransaction(ctx, pool, func(tx pgx.Tx) error {
-		if err := checkServer(ctx, tx); err != nil {
+		// The timeout frees the lock if this process freezes.
+		lock := setLocal("idle_in_transaction_session_timeout", backgroundTimeout.Milliseconds()) +
+			"; SELECT pg_advisory_xact_lock(hashtextextended(" + literal("payq.Migrate "+schema) + ", 0))"
+		if _, err := tx.Exec(ctx, lock); err != nil {
 			return err
 		}
-		const lock = "SELECT pg_advisory_xact_lock(hashtextextended('payq.Migrate ' || $1, 0))"
-		if _, err := tx.Exec(ctx, lock, pgx.QueryExecModeExec, schema); err != nil {
-			return err
-		}
-		found, err := inspectSchema(ctx, tx, schema)
+		found, err := inspectSchema(ctx, tx, schema) // a racing Migrate may have gone first
 		if err != nil {
 			return err
 		}
@@ -62,11 +81,17 @@ func checkPool(pool *pgxpool.Pool) error {
 	return nil
 }
 
-// inTransaction runs fn at READ COMMITTED, whatever the database's default is.
+// inTransaction runs fn at READ COMMITTED, whatever the database's default is, on a
+// server that it has checked.
 func inTransaction(ctx context.Context, pool *pgxpool.Pool, fn func(pgx.Tx) error) error {
 	conn, err := pool.Acquire(ctx)
 	if err == nil {
-		err = pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, fn)
+		err = pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+			if err := checkServer(ctx, tx); err != nil {
+				return err
+			}
+			return fn(tx)
+		})
 		release(ctx, conn, err)
 	}
 	return translate(ctx, err)
@@ -139,6 +164,14 @@ func (s schemaState) upgrade(ctx context.Context, tx pgx.Tx) error {
 	if _, err := tx.Exec(ctx, setUp); err != nil {
 		return fmt.Errorf("prepare schema %q: %w", s.name, err)
 	}
+	return s.eachMissingMigration(func(script string) error {
+		_, err := tx.Exec(ctx, script)
+		return err
+	})
+}
+
+// eachMissingMigration calls run with each migration that the schema lacks, in order.
+func (s schemaState) eachMissingMigration(run func(script string) error) error {
 	files, err := fs.Glob(migrations, "migrations/*.sql")
 	if err != nil {
 		return err
@@ -146,7 +179,7 @@ func (s schemaState) upgrade(ctx context.Context, tx pgx.Tx) error {
 	for _, file := range files[s.version:] {
 		script, err := migrations.ReadFile(file)
 		if err == nil {
-			_, err = tx.Exec(ctx, string(script))
+			err = run(string(script))
 		}
 		if err != nil {
 			return fmt.Errorf("run %s in schema %q: %w", file, s.name, err)

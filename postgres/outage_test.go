@@ -27,7 +27,7 @@ func requireEveryCallGets(t *testing.T, want error, q handle, m payq.Message) {
 	for _, verb := range queuetest.Verbs {
 		assert.ErrorIs(t, verb.Call(ctx, q.Queue, m), want, verb.Name)
 	}
-	assert.ErrorIs(t, errorOf(New(ctx, q.db.pool, q.cfg)), want)
+	assert.ErrorIs(t, errorOf(New(ctx, q.db.pool.Pool, q.cfg)), want)
 	assert.ErrorIs(t, q.Submit(ctx, pay("a")), want, "with no group")
 	assert.ErrorIs(t, errorOf(q.TryReceive(ctx, payq.FromGroup("g"))), want)
 	// The error is that of the whole batch, and not of an item.

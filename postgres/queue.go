@@ -59,31 +59,33 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 	if err := cmp.Or(spec.ContextErr(ctx), checkPool(pool), cfg.validate()); err != nil {
 		return nil, err
 	}
-	q := &Queue{cfg: cfg, db: database{pool: pool, schema: quote(cfg.Schema)}}
+	q := &Queue{cfg: cfg, db: database{schema: quote(cfg.Schema)}}
 	err := inTransaction(ctx, pool, func(tx pgx.Tx) error {
-		if err := checkServer(ctx, tx); err != nil {
-			return err
-		}
 		found, err := inspectSchema(ctx, tx, cfg.Schema)
 		if err = cmp.Or(err, found.checkUsable()); err != nil {
 			return err
 		}
-		if err := q.db.probe(ctx, tx); err != nil {
-			return err
-		}
-		return tx.QueryRow(ctx, "SELECT "+q.db.schema+".payq_open($1)", pgx.QueryExecModeExec, cfg.Name).Scan(&q.number)
+		q.db.sessionTraits, err = probeSession(ctx, tx, pool.Stat().MaxConns())
+		return err
 	})
 	if err != nil {
+		return nil, err
+	}
+	if q.db.pool, err = joinPool(pool); err != nil {
+		return nil, err
+	}
+	if err := q.db.run(ctx, call{"payq_open", []any{cfg.Name}, into(&q.number)}); err != nil {
+		q.db.pool.leave()
 		return nil, err
 	}
 
 	q.goroutines = newGoroutines()
 	q.submits.init(q, q.submitShared)
 	q.acks.init(q, q.ackShared)
+	q.acks.urgent = true
 	q.takes.init(q, q.takeShared)
 	q.watcher = newWatcher(q)
 	q.announcer = newAnnouncer(q)
-	q.db.gate = joinGate(pool)
 	q.goroutines.start(q.announcer.run)
 	q.goroutines.start(q.maintainScanStart)
 	q.goroutines.start(q.tidyPeriodically)
@@ -97,7 +99,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 func (q *Queue) Close() error {
 	q.closeOnce.Do(func() {
 		q.goroutines.stop()
-		q.db.gate.leave()
+		q.db.pool.leave()
 	})
 	return nil
 }

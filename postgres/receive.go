@@ -62,7 +62,7 @@ func (q *Queue) ReceiveBatch(ctx context.Context, dst []payq.Message, opts ...pa
 }
 
 func (q *Queue) takeUnshared(ctx context.Context, terms spec.Terms, limit int) (taken []payq.Message, err error) {
-	err = q.db.withConn(ctx, func(conn *pgx.Conn) (err error) {
+	err = withConn(ctx, q.db.pool.acquire, func(conn *pgx.Conn) (err error) {
 		lenient, cancel := withGrace(ctx)
 		defer cancel()
 		if taken, err = q.take(lenient, conn, terms, limit); err != nil {

@@ -33,13 +33,15 @@ func receiptColumns(r payq.Receipt) (seq, generation int64, token []byte) {
 
 // Ack completes a payment, if r is the receipt of its live lease. Any other
 // receipt gets [payq.ErrStaleReceipt]. It waits for any open transaction that has
-// locked the payment's group, and the lease must outlast that wait.
+// locked the payment's group, and the lease must outlast that wait. It can be renewed
+// meanwhile, which package worker does.
 func (q *Queue) Ack(ctx context.Context, id string, r payq.Receipt) error {
 	a := newAcknowledgement(id, r)
 	if err := cmp.Or(q.enter(ctx), a.answer); err != nil {
 		return err
 	}
 	if answered, err := q.acks.do(ctx, struct{}{}, a); !isLockTimeout(err) {
+		q.db.pool.noteUrgentCall(err)
 		return cmp.Or(err, answered.answer)
 	}
 	items := []acknowledgement{a}
@@ -155,7 +157,7 @@ func (q *Queue) settle(ctx context.Context, id string, r payq.Receipt, v verb, d
 	var sooner bool
 	seq, generation, token := receiptColumns(r)
 	args := []any{q.number, id, seq, generation, token, string(v), micros(d), []byte(spec.TrimReason(reason))}
-	if err := q.db.run(ctx, call{"payq_settle", args, into(&died, &sooner)}); err != nil {
+	if err := q.db.runUrgently(ctx, call{"payq_settle", args, into(&died, &sooner)}); err != nil {
 		return err
 	}
 	if !died.Valid {

@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -235,4 +236,82 @@ func TestTransactionalRefusesWhatCannotWork(t *testing.T) {
 	err := q.Transactional(s.ledger())(t.Context(), q.Take("a"))
 	require.ErrorIs(t, err, payq.ErrInvalid)
 	require.ErrorContains(t, err, "MaxConns")
+}
+
+func TestPoolThatCanNeverWorkEndsRunAndUsesNoDelivery(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	q := s.open(Config{MaxDeliveries: 1}, maxConns(1))
+	q.MustSubmitBatch(series("p", "", 5)...)
+	err := worker.Run(t.Context(), q, q.Transactional(s.ledger()), worker.Config{Logger: slog.New(slog.DiscardHandler)})
+	require.ErrorIs(t, err, payq.ErrInvalid)
+	require.ErrorContains(t, err, "MaxConns")
+	require.Zero(t, q.MustStats().Dead)
+}
+
+func TestFunctionThatEndsItsTransactionHasItsPaymentRejected(t *testing.T) {
+	directAndPooled(t, func(t *testing.T, s *site) {
+		q, book := s.open(Config{PollInterval: moment, MaxDeliveries: 2}), s.ledger()
+		declined := errors.New("declined")
+		sql := func(statements string, result error) txFunc {
+			return func(ctx context.Context, tx pgx.Tx, _ payq.Message) error {
+				return cmp.Or(errorOf(tx.Exec(ctx, statements)), result)
+			}
+		}
+		rollback := func(before string, result error) txFunc {
+			return func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
+				return cmp.Or(sql(before, nil)(ctx, tx, m), tx.Rollback(ctx), result)
+			}
+		}
+		ways := map[string]txFunc{
+			"ROLLBACK":                   sql("ROLLBACK", nil),
+			"COMMIT":                     sql("COMMIT", nil),
+			"ROLLBACK and BEGIN":         sql("ROLLBACK; BEGIN", nil),
+			"COMMIT AND CHAIN":           sql("COMMIT AND CHAIN", nil),
+			"COMMIT and fail":            sql("COMMIT", declined),
+			"COMMIT, BEGIN and postpone": sql("COMMIT; BEGIN", worker.Postpone(0)),
+			"Rollback":                   rollback("", nil),
+			"COMMIT, Rollback and fail":  rollback("COMMIT; BEGIN", declined),
+			"BeginFunc": func(ctx context.Context, tx pgx.Tx, _ payq.Message) error {
+				return pgx.BeginFunc(ctx, tx.Conn(), func(pgx.Tx) error { return nil })
+			},
+			"harmless": rollback("", declined),
+		}
+		for id := range ways {
+			q.MustSubmit(inGroup(id, id))
+		}
+		work(t, q, q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
+			return cmp.Or(book(ctx, tx, m), ways[m.ID](ctx, tx, m))
+		}), worker.Config{})
+		awaitIdle(t, q)
+		for id := range ways {
+			status := q.MustLookup(id)
+			require.Equal(t, payq.StateDead, status.State, id)
+			if id == "harmless" { // an ordinary failure
+				require.Equal(t, []any{2, "declined"}, []any{status.Deliveries, status.Reason})
+			} else {
+				require.Equal(t, 1, status.Deliveries, id)
+				require.Contains(t, status.Reason, "ended its transaction", id)
+			}
+		}
+	})
+}
+
+func TestFunctionOwnsItsTransactionOnlyWhileItRuns(t *testing.T) {
+	t.Parallel()
+	const name, id = `it's \mine`, `'); \' --`
+	s, q := newQueue(t, setting("application_name", name), setting("idle_in_transaction_session_timeout", "50s"))
+	const show = "SELECT current_setting('application_name'), current_setting('idle_in_transaction_session_timeout')"
+	var kept pgx.Tx
+	var label, idleTimeout string
+	ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
+	defer cancel()
+	err := q.Transactional(func(ctx context.Context, tx pgx.Tx, _ payq.Message) error {
+		kept = tx
+		return cmp.Or(errorOf(tx.Exec(ctx, "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")), tx.QueryRow(ctx, show).Scan(&label, &idleTimeout))
+	})(ctx, q.SubmitAndTake(pay(id)))
+	require.ErrorIs(t, err, worker.ErrSettled)
+	require.Equal(t, []string{name + " payq:3602s", "50s"}, []string{label, idleTimeout})
+	require.ErrorIs(t, errorOf(kept.Exec(ctx, "SELECT")), pgx.ErrTxClosed)
+	require.Zero(t, s.count("SELECT count(*) FROM pg_stat_activity WHERE application_name = $1", label))
 }

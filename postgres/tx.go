@@ -33,12 +33,18 @@ func (q *Queue) SubmitTx(ctx context.Context, tx pgx.Tx, p payq.Payment) error {
 // After [payq.ErrStaleReceipt] tx is usable, but roll it back: the work is another's.
 // Locks and the server's errors are as for [Queue.SubmitTx].
 func (q *Queue) AckTx(ctx context.Context, tx pgx.Tx, id string, r payq.Receipt) error {
-	if err := cmp.Or(q.enter(ctx), checkTx(tx)); err != nil {
+	if err := cmp.Or(q.enter(ctx), checkTx(tx), spec.CheckName("ID", id)); err != nil {
 		return err
 	}
-	xid, err := q.ackTx(ctx, tx, id, r)
-	if err != nil {
+	var acked bool
+	var xid pgtype.Int8 // the transaction's id, if the payment's group has a new head
+	seq, generation, token := receiptColumns(r)
+	args := []any{q.number, id, seq, generation, token, micros(q.cfg.Retention)}
+	if err := q.db.within(tx)(ctx, call{"payq_ack_tx", args, into(&acked, &xid)}); err != nil {
 		return err
+	}
+	if !acked {
+		return q.stale(id)
 	}
 	q.counters.acked.Add(1)
 	if xid.Valid {
@@ -52,18 +58,4 @@ func checkTx(tx pgx.Tx) error {
 		return spec.Invalid("the transaction is nil")
 	}
 	return nil
-}
-
-// ackTx returns the transaction's id if the payment's group has a new head.
-func (q *Queue) ackTx(ctx context.Context, tx pgx.Tx, id string, r payq.Receipt) (xid pgtype.Int8, err error) {
-	if err := spec.CheckName("ID", id); err != nil {
-		return xid, err
-	}
-	var acked bool
-	seq, generation, token := receiptColumns(r)
-	args := []any{q.number, id, seq, generation, token, micros(q.cfg.Retention)}
-	if err = q.db.within(tx)(ctx, call{"payq_ack_tx", args, into(&acked, &xid)}); err == nil && !acked {
-		err = q.stale(id)
-	}
-	return xid, err
 }

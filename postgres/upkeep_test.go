@@ -248,3 +248,21 @@ func TestMalformedStoredHeadersAreAnError(t *testing.T) {
 		require.ErrorIs(t, new(storedHeaders).ScanBytes([]byte(encoded)), errHeaders)
 	}
 }
+
+func TestLapsedLeasesAndDeadLettersAreFoundWithoutReadingTheBacklog(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.withoutAutovacuum()
+	q := s.open(Config{})
+	q.MustSubmitBatch(series("p", "", 20_000)...)
+	q.MustSubmit(inGroup("lapsed", "lapsed"), inGroup("dead", "dead"))
+	q.MustReject(q.Take("dead", payq.FromGroup("dead")), "")
+	q.Take("lapsed", payq.FromGroup("lapsed"), payq.WithVisibility(time.Microsecond))
+	for _, statistics := range []string{"of empty tables", "up to date"} {
+		require.Less(t, s.pages("payq_expire", q.number, 0, int64(math.MaxInt64), maxExpiriesPerCall), 50, statistics)
+		for _, state := range []string{"ready", "in_flight", "dead"} {
+			require.Less(t, s.pages("payq_list", q.number, state, 0, int64(math.MaxInt64), listPage), 50, "%s, %s", state, statistics)
+		}
+		s.exec("ANALYZE " + s.table("payq_payments"))
+	}
+}

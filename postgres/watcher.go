@@ -47,7 +47,10 @@ func (w *watcher) await(ctx context.Context, group string, try func() (bool, err
 	// A handle that never waits needs no listening connection.
 	w.started.Do(func() {
 		w.queue.goroutines.start(w.run)
-		w.queue.goroutines.start(w.queue.listen)
+		// Behind a pooler, notifications would go to whichever client had the session next.
+		if db := &w.queue.db; db.direct && db.roomToListen {
+			w.queue.goroutines.start(func() { db.pool.listener.serve(w.queue) })
+		}
 	})
 	defer w.wake.send()
 	for !got && err == nil {
@@ -123,6 +126,9 @@ func (w *watcher) wanted() (groups []string, general int) {
 func (w *watcher) wakeReceivers(groups []string, general int) time.Duration {
 	q := w.queue
 	next := q.cfg.PollInterval
+	if !q.db.roomToListen || q.db.pool.listener.serverFull.Load() {
+		next = min(next, defaultPollInterval) // a longer interval was chosen with notifications in mind
+	}
 	ready := map[string]int{}
 	args := []any{q.number, groups, general, micros(next), q.scanStart.current()}
 	err := q.runInBackground(call{"payq_outlook", args, func(row pgx.Rows) error {

@@ -74,11 +74,15 @@ CREATE TABLE payq_payments (
     PRIMARY KEY (queue, seq)
 ) WITH (
     autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_delay = 0,
-    vacuum_truncate = false -- truncation locks out every call
+    vacuum_truncate = false, -- truncation locks out every call
+    fillfactor = 45 -- a lease's new row then fits on the same page, so its WAL record leaves out the body
 );
 CREATE INDEX payq_payments_due ON payq_payments (queue, priority, due_at, turn) WHERE phase IN ('waiting', 'leased');
 CREATE INDEX payq_payments_last ON payq_payments (queue, due_at) WHERE phase = 'last_lease';
 CREATE INDEX payq_payments_blocked ON payq_payments (queue, grp, seq) WHERE phase = 'blocked';
+-- Queries ask for these two with ORDER BY seq, due_at, an order that the primary key can't supply.
+CREATE INDEX payq_payments_leased ON payq_payments (queue, seq, due_at) WHERE token IS NOT NULL;
+CREATE INDEX payq_payments_dead ON payq_payments (queue, seq, due_at) WHERE phase = 'dead';
 
 -- The groups that have unfinished payments. The row is the group's lock.
 -- Submits and acks write it, so that a transaction whose snapshot has missed
@@ -114,7 +118,8 @@ DECLARE
 BEGIN
     FOREACH _function IN ARRAY _functions LOOP
         EXECUTE format('ALTER FUNCTION %s SET search_path = %I, pg_temp SET plan_cache_mode = force_generic_plan '
-            'SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off',
+            'SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off '
+            'SET enable_incremental_sort = off',
             _function, current_schema());
     END LOOP;
 END $$;

@@ -12,6 +12,17 @@ BEGIN
     END IF;
 END $$;
 
+-- Makes this transaction's commit wait for the synchronous standby, if there is one.
+-- A refusal calls it, because a refusal can tell a retry that the first try worked. That
+-- try may have been canceled while it waited, and is then visible here but not on the
+-- standby. Only a transaction that has written waits, so this writes an empty tally.
+CREATE FUNCTION payq_await_standby(_queue bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('synchronous_standby_names') <> '' THEN
+        INSERT INTO payq_tallies (queue, finished) VALUES (_queue, 0);
+    END IF;
+END $$;
+
 CREATE FUNCTION payq_state(_phase text, _due_at timestamptz, _now timestamptz) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE
@@ -89,10 +100,20 @@ DECLARE
     _p   payq_payments;
 BEGIN
     PERFORM payq_require_primary();
+    -- Only one branch runs. The first two read an index that leaves out the backlog.
     FOR _p IN
-        SELECT * FROM payq_payments
-        WHERE queue = _queue AND seq > _after AND seq <= _last AND payq_state(phase, due_at, _now) = _state
-        ORDER BY seq LIMIT _limit
+        (SELECT * FROM payq_payments
+         WHERE _state = 'in_flight' AND queue = _queue AND seq > _after AND seq <= _last AND token IS NOT NULL
+         ORDER BY seq, due_at LIMIT _limit)
+        UNION ALL
+        (SELECT * FROM payq_payments
+         WHERE _state = 'dead' AND queue = _queue AND seq > _after AND seq <= _last AND phase = 'dead'
+         ORDER BY seq, due_at LIMIT _limit)
+        UNION ALL
+        (SELECT * FROM payq_payments
+         WHERE _state NOT IN ('in_flight', 'dead') AND queue = _queue AND seq > _after AND seq <= _last
+             AND payq_state(phase, due_at, _now) = _state
+         ORDER BY seq LIMIT _limit)
     LOOP
         RETURN NEXT payq_describe(_p, _now);
     END LOOP;

@@ -6,6 +6,16 @@ CREATE FUNCTION payq_expiry_lock(_queue bigint) RETURNS bigint LANGUAGE sql STAB
     SELECT _queue # 'payq_queues'::regclass::oid::bigint
 $$;
 
+-- Waits for the receives that are under way, and keeps new ones out until this
+-- transaction ends. New ones also queue behind the wait. So it gives up soon, and does
+-- without the lock, if a client of schema version 5 has stalled in mid-answer.
+CREATE FUNCTION payq_exclude_receives(_queue bigint) RETURNS void LANGUAGE plpgsql SET lock_timeout = '250ms' AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(payq_expiry_lock(_queue));
+EXCEPTION WHEN lock_not_available THEN
+    NULL;
+END $$;
+
 -- Leases up to _limit ready payments, or the head of _group. It never waits for a
 -- row: only heads are due, so one that it skips lets no successor out. The order
 -- of delivery is that of the generations. For _floors see payq_floors.
@@ -71,10 +81,10 @@ BEGIN
     _seqs := ARRAY(
         SELECT seq FROM payq_payments
         WHERE queue = _queue AND seq > _after AND seq <= _last AND token IS NOT NULL AND due_at <= _now
-        ORDER BY seq LIMIT _limit);
+        ORDER BY seq, due_at LIMIT _limit);
     resume := _seqs[_limit];
     IF cardinality(_seqs) > 0 THEN
-        PERFORM pg_advisory_xact_lock(payq_expiry_lock(_queue));
+        PERFORM payq_exclude_receives(_queue);
     END IF;
     _places := ARRAY(
         SELECT p.ctid FROM unnest(_seqs) wanted, LATERAL (

@@ -72,6 +72,8 @@ BEGIN
     advanced := false;
     IF acked IS NOT NULL THEN
         PERFORM payq_finish(_queue, _places, false, _retention_us);
+    ELSE
+        PERFORM payq_await_standby(_queue);
     END IF;
     IF '' <> ANY (_groups) THEN
         SELECT bool_or(payq_advance(_queue, grp, _seqs[n])) INTO advanced
@@ -79,17 +81,23 @@ BEGIN
     END IF;
 END $$;
 
--- payq_ack of one receipt, for a caller's transaction. A refusal is rolled back, so
--- that it leaves no lock there, and that lets the DELETE serve as the payment's lock.
--- xid is the transaction's id, if the group has a new head.
-CREATE FUNCTION payq_ack_tx(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
-    _retention_us bigint, OUT acked boolean, OUT xid bigint) LANGUAGE plpgsql AS $$
+-- Completes one payment, and returns whether its group has a new head. A stale receipt
+-- raises PQ001, which undoes the DELETE, and that lets the DELETE serve as the payment's lock.
+--
+-- Transactional sends this with its COMMIT, and sets _transactional. It then raises PQ002
+-- unless this is still the transaction that Transactional began.
+CREATE FUNCTION payq_ack_one(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _retention_us bigint, _transactional boolean) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _now      timestamptz := clock_timestamp();
     _group    text        := '';
     _deadline timestamptz;
 BEGIN
-    -- The first try finds a payment with no group, and a second one a payment whose group is locked.
+    IF _transactional AND current_setting('payq.transactional', true) IS DISTINCT FROM 'on' THEN
+        RAISE SQLSTATE 'PQ002' USING MESSAGE = 'the transaction that Transactional began has ended';
+    END IF;
+    -- The first try finds a payment with no group, and a second one a payment whose group
+    -- is locked. The lease may have been renewed during the wait for that lock.
     LOOP
         DELETE FROM payq_payments
         WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND due_at > _now
@@ -110,18 +118,27 @@ BEGIN
             PERFORM FROM payq_payments WHERE queue = _queue AND seq = _seq AND id = _id AND turn <= _generation
             FOR UPDATE SKIP LOCKED;
         END IF;
-        RAISE no_data_found;
+        RAISE SQLSTATE 'PQ001' USING MESSAGE = 'the receipt is stale';
     END IF;
 
     INSERT INTO payq_tallies (queue, finished) VALUES (_queue, 1);
     IF _retention_us > 0 THEN
         UPDATE payq_ids SET forget_at = _now + _retention_us * interval '1 microsecond' WHERE queue = _queue AND id = _id;
     END IF;
-    IF _group <> '' THEN
-        xid := CASE WHEN payq_advance(_queue, _group, _seq) THEN pg_current_xact_id()::text::bigint END;
+    RETURN CASE WHEN _group = '' THEN false ELSE payq_advance(_queue, _group, _seq) END;
+END $$;
+
+-- payq_ack_one for a caller's transaction. A refusal is rolled back, so that it leaves
+-- no lock there. xid is the transaction's id, if the group has a new head.
+CREATE FUNCTION payq_ack_tx(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _retention_us bigint, OUT acked boolean, OUT xid bigint) LANGUAGE plpgsql AS $$
+BEGIN
+    IF payq_ack_one(_queue, _id, _seq, _generation, _token, _retention_us, false) THEN
+        xid := pg_current_xact_id()::text::bigint;
     END IF;
     acked := true;
-EXCEPTION WHEN no_data_found THEN
+EXCEPTION WHEN SQLSTATE 'PQ001' THEN
+    PERFORM payq_await_standby(_queue);
     acked := false;
 END $$;
 
@@ -138,6 +155,7 @@ BEGIN
     FOR UPDATE;
     _now := clock_timestamp();
     IF NOT FOUND OR _lease.due_at <= _now THEN
+        PERFORM payq_await_standby(_queue);
         RETURN;
     END IF;
 
@@ -153,4 +171,4 @@ BEGIN
     RETURN NEXT;
 END $$;
 
-SELECT payq_pin('payq_ack', 'payq_ack_tx', 'payq_settle');
+SELECT payq_pin('payq_ack', 'payq_ack_one', 'payq_ack_tx', 'payq_settle');

@@ -9,6 +9,7 @@ DECLARE
     _status payq_status;
     _place  tid;
 BEGIN
+    PERFORM payq_await_standby(_queue);
     LOOP
         SELECT * INTO _status FROM payq_lookup(_queue, _id);
         IF NOT FOUND THEN
@@ -29,6 +30,7 @@ DECLARE
     _status payq_status;
     _locked record;
 BEGIN
+    PERFORM payq_await_standby(_queue);
     SELECT * INTO _status FROM payq_lookup(_queue, _id);
     IF NOT FOUND THEN
         RETURN;
@@ -60,6 +62,7 @@ DECLARE
     _places tid[];
 BEGIN
     PERFORM payq_require_primary();
+    PERFORM payq_await_standby(_queue);
     SELECT ctid AS place, seq, id, token, due_at INTO _head FROM payq_payments
     WHERE queue = _queue AND seq = (SELECT head FROM payq_groups WHERE queue = _queue AND grp = _group);
     IF FOUND AND _head.token IS NULL THEN

@@ -89,14 +89,36 @@ BEGIN
     END IF;
 END $$;
 
+-- Ends each session of this database whose Transactional transaction has outlasted the
+-- limit that it put in its application_name. The server's own timeouts miss a client that
+-- stalls in the middle of a statement. A commit that waits for the standby is left alone.
+CREATE FUNCTION payq_end_overdue() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _pid integer;
+BEGIN
+    FOR _pid IN
+        SELECT pid FROM pg_stat_activity
+        WHERE datname = current_database() AND wait_event IS DISTINCT FROM 'SyncRep'
+            AND xact_start + substring(application_name FROM ' payq:([0-9]{1,9})s$')::integer * interval '1 second' < clock_timestamp()
+    LOOP
+        BEGIN
+            PERFORM pg_terminate_backend(_pid);
+        EXCEPTION WHEN insufficient_privilege THEN
+            NULL; -- it is left to a handle of the session's own role
+        END;
+    END LOOP;
+END $$;
+
 -- Removes up to _limit ids whose retention has passed, adds up as many tallies, and
--- returns whether there may be more of either. It waits for no row.
+-- returns whether there may be more of either. It waits for no row. Every handle calls
+-- it every few seconds, so it also ends overdue transactions.
 CREATE FUNCTION payq_tidy(_queue bigint, _limit bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _now     timestamptz := clock_timestamp();
     _overdue tid[];
     _tallies tid[];
 BEGIN
+    PERFORM payq_end_overdue();
     _overdue := ARRAY(
         SELECT ctid FROM payq_ids WHERE queue = _queue AND forget_at <= _now
         ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED);

@@ -1,0 +1,190 @@
+package postgres
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/pgtest"
+	"github.com/payq/payq/internal/queuetest"
+	"github.com/payq/payq/worker"
+)
+
+// limitedRole makes the role app, and returns the option that connects as it.
+func (s *site) limitedRole(connections int) poolOption {
+	s.exec(fmt.Sprintf(`CREATE ROLE app LOGIN PASSWORD 'app' CONNECTION LIMIT %d; GRANT USAGE ON SCHEMA %[2]s TO app;
+		GRANT ALL ON ALL TABLES IN SCHEMA %[2]s TO app; GRANT ALL ON ALL SEQUENCES IN SCHEMA %[2]s TO app`, connections, quote(s.schema)))
+	return func(c *pgxpool.Config) { c.ConnConfig.User, c.ConnConfig.Password = "app", "app" }
+}
+
+const countListeners = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'LISTEN%'"
+
+func TestHandlesOnOnePoolShareAListenerOrPoll(t *testing.T) {
+	t.Parallel()
+	s := newSiteAt(t, pgtest.New(t, nil).URL())
+	app := s.limitedRole(8)
+	for _, c := range []struct{ poolSize, listeners int }{{4, 1}, {8, 0}} {
+		pool := newPool(t, s.url, app, maxConns(int32(c.poolSize)))
+		var handles []handle
+		var receives []*queuetest.Call
+		for i := range 8 {
+			q := s.openOn(pool, Config{Name: fmt.Sprint(c.poolSize, "-", i)})
+			handles, receives = append(handles, q), append(receives, expect(t, q, "a"))
+		}
+		eventually(t, func() bool { return s.count(countListeners) == c.listeners })
+		openEveryConnection(t, pool)
+		for i, q := range handles {
+			s.openOn(s.admin, q.cfg).MustSubmit(pay("a"))
+			require.NoError(t, receives[i].Result())
+			require.NoError(t, q.Close()) // the others keep the listener
+		}
+		pool.Close()
+		eventually(t, func() bool { return s.count("SELECT count(*) FROM pg_stat_activity WHERE usename = 'app'") == 0 })
+	}
+}
+
+func TestListenerGivesItsConnectionUpWhenTheServerIsFull(t *testing.T) {
+	t.Parallel()
+	s := newSiteAt(t, pgtest.New(t, nil).URL())
+	app := s.limitedRole(2)
+	q := s.open(Config{}, app, maxConns(1))
+	receive := expect(t, q, "a")
+	s.listener(q, 0)
+	q.db.pool.Reset()
+	another := newPool(t, s.url, app)
+	eventually(t, func() bool { return another.Ping(t.Context()) == nil }) // it takes the pool's place
+
+	eventually(t, func() bool { return errorOf(q.Stats(t.Context())) == nil })
+	require.Zero(t, s.count(countListeners))
+	s.open(Config{}).MustSubmit(pay("a"))
+	if err := receive.Result(); !errors.Is(err, payq.ErrUnavailable) {
+		require.NoError(t, err)
+	}
+}
+
+func TestWorkerWaitsOutEveryFailureToConnect(t *testing.T) {
+	t.Parallel()
+	server := pgtest.New(t, nil)
+	s := newSiteAt(t, server.URL())
+	s.exec("CREATE DATABASE closed ALLOW_CONNECTIONS false")
+	for name, sabotage := range map[string]func(*pgx.ConnConfig) error{
+		"a hook's error":     func(*pgx.ConnConfig) error { return errors.New("no token") },
+		"a hook's timeout":   func(*pgx.ConnConfig) error { return context.DeadlineExceeded },
+		"a hook's cancel":    func(*pgx.ConnConfig) error { return context.Canceled },
+		"a rotated password": func(c *pgx.ConnConfig) error { c.Password = "old"; return nil },
+		"a closed database":  func(c *pgx.ConnConfig) error { c.Database = "closed"; return nil },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := *s
+			s.t = t
+			var failing atomic.Bool
+			var failures atomic.Int32
+			q := s.open(Config{Name: name}, func(c *pgxpool.Config) {
+				c.BeforeConnect = func(_ context.Context, c *pgx.ConnConfig) error {
+					if !failing.Load() {
+						return nil
+					}
+					failures.Add(1)
+					return sabotage(c)
+				}
+			})
+			m := q.SubmitAndTake(pay("a"))
+			failing.Store(true)
+			q.db.pool.Reset()
+			for _, err := range []error{q.Submit(t.Context(), pay("b")), q.Ack(t.Context(), m.ID, m.Receipt), errorOf(q.Stats(t.Context()))} {
+				require.ErrorIs(t, err, payq.ErrUnavailable)
+				require.NotErrorIs(t, err, context.DeadlineExceeded)
+				require.NotErrorIs(t, err, context.Canceled)
+			}
+			work(t, q, func(context.Context, payq.Message) error { return nil }, worker.Config{})
+			eventually(t, func() bool { return failures.Load() > 6 })
+			failing.Store(false)
+			q.MustNack(m, 0, "")
+			awaitIdle(t, q)
+		})
+	}
+}
+
+func TestPoolersRefusalOfAQueryIsAnOutage(t *testing.T) {
+	for code, outage := range map[string]bool{"XX000": true, "58000": true, "XX001": false, "42501": false} {
+		require.Equal(t, outage, errors.Is(translate(t.Context(), &pgconn.PgError{Code: code}), payq.ErrUnavailable), code)
+	}
+}
+
+func TestConnectionMendsWhatItsSessionHasLostOrKept(t *testing.T) {
+	t.Parallel()
+	ctx := t.Context()
+	_, q := newQueue(t, maxConns(1))
+	for i, sql := range []string{"SELECT", "DISCARD ALL", "DEALLOCATE ALL", "DECLARE payq_answer CURSOR WITH HOLD FOR SELECT"} {
+		disturb := func() { require.NoError(t, errorOf(q.db.pool.Exec(ctx, sql))) }
+		disturb()
+		require.NoError(t, pgx.BeginFunc(ctx, q.db.pool, func(tx pgx.Tx) error { return q.SubmitTx(ctx, tx, pay(fmt.Sprint("tx", i))) }), sql)
+		q.MustSubmit(pay(fmt.Sprint("p", i)))
+		disturb()
+		require.Len(t, q.Drain(), 2, sql)
+	}
+}
+
+func TestReadOnlyTransactionGetsTheServersOwnError(t *testing.T) {
+	t.Parallel()
+	s, q := newQueue(t)
+	m := q.SubmitAndTake(pay("a"))
+	for _, call := range []func(pgx.Tx) error{
+		func(tx pgx.Tx) error { return q.SubmitTx(t.Context(), tx, pay("b")) },
+		func(tx pgx.Tx) error { return q.AckTx(t.Context(), tx, m.ID, m.Receipt) },
+	} {
+		err := pgx.BeginTxFunc(t.Context(), s.admin, pgx.TxOptions{AccessMode: pgx.ReadOnly}, call)
+		require.Equal(t, readOnlySQLTransaction, sqlState(err))
+		require.NotErrorIs(t, err, payq.ErrUnavailable)
+	}
+}
+
+// A first try whose wait for the standby is canceled stays committed on the primary alone.
+func TestRetryThatSaysTheFirstTryWorkedWaitsForTheStandby(t *testing.T) {
+	t.Parallel()
+	s := newSiteAt(t, pgtest.New(t, pgtest.Settings{"synchronous_standby_names": "absent", "synchronous_commit": "local"}).URL())
+	for name, c := range map[string]struct {
+		dead   bool
+		call   func(context.Context, handle, payq.Message) error
+		answer error
+	}{
+		"Submit":      {false, func(ctx context.Context, q handle, _ payq.Message) error { return q.Submit(ctx, pay("b")) }, payq.ErrDuplicate},
+		"Ack":         {false, func(ctx context.Context, q handle, m payq.Message) error { return q.Ack(ctx, m.ID, m.Receipt) }, payq.ErrStaleReceipt},
+		"Reject":      {false, func(ctx context.Context, q handle, m payq.Message) error { return q.Reject(ctx, m.ID, m.Receipt, "") }, payq.ErrStaleReceipt},
+		"Redrive":     {true, func(ctx context.Context, q handle, m payq.Message) error { return q.Redrive(ctx, m.ID) }, payq.ErrWrongState},
+		"Cancel":      {true, func(ctx context.Context, q handle, m payq.Message) error { return errorOf(q.Cancel(ctx, m.ID)) }, payq.ErrWrongState},
+		"CancelGroup": {true, func(ctx context.Context, q handle, m payq.Message) error { return errorOf(q.CancelGroup(ctx, m.Group)) }, nil},
+		"AckTx": {false, func(ctx context.Context, q handle, m payq.Message) error {
+			var answer error
+			err := pgx.BeginFunc(ctx, q.db.pool, func(tx pgx.Tx) error {
+				answer = q.AckTx(ctx, tx, m.ID, m.Receipt)
+				return nil
+			})
+			return errors.Join(err, answer)
+		}, payq.ErrStaleReceipt},
+	} {
+		local := s.openOn(s.admin, Config{Name: name})
+		m := local.SubmitAndTake(inGroup("g", "a"))
+		if c.dead {
+			local.MustReject(m, "")
+		}
+		replicated := s.open(local.cfg, setting("synchronous_commit", "on"))
+		require.NoError(t, c.call(t.Context(), local, m), name)
+
+		retry := start(t, func() error { return c.call(t.Context(), replicated, m) })
+		const waiting = " FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query NOT LIKE '%payq_tidy'"
+		eventually(t, func() bool { return s.count("SELECT count(*)"+waiting) == 1 })
+		retry.RequireWaiting(moment)
+		s.exec("SELECT pg_cancel_backend(pid)" + waiting)
+		require.ErrorIs(t, retry.Result(), c.answer, name)
+		require.NoError(t, replicated.Close())
+	}
+}

@@ -1,0 +1,349 @@
+-- payq schema, version 6: stalled clients delay nobody, refusals wait for the standby,
+-- and leases and dead letters are found without reading the backlog.
+--
+-- Programs of version 5 keep working, during this migration and after it. The files in
+-- ../schema explain each function.
+
+-- Migrate builds these two beforehand with CREATE INDEX CONCURRENTLY, and on a large
+-- table another tool should do the same. IF NOT EXISTS alone would still lock the table.
+DO $$
+BEGIN
+    IF (SELECT count(*) FROM pg_index WHERE indisvalid
+            AND indexrelid IN (to_regclass('payq_payments_leased'), to_regclass('payq_payments_dead'))) < 2 THEN
+        DROP INDEX IF EXISTS payq_payments_leased, payq_payments_dead;
+        CREATE INDEX IF NOT EXISTS payq_payments_leased ON payq_payments (queue, seq, due_at) WHERE token IS NOT NULL;
+        CREATE INDEX IF NOT EXISTS payq_payments_dead ON payq_payments (queue, seq, due_at) WHERE phase = 'dead';
+    END IF;
+END $$;
+
+-- This blocks neither reads nor writes, and rewrites nothing.
+ALTER TABLE payq_payments SET (fillfactor = 45);
+
+CREATE OR REPLACE FUNCTION payq_pin(VARIADIC _functions regproc[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _function regprocedure;
+BEGIN
+    FOREACH _function IN ARRAY _functions LOOP
+        EXECUTE format('ALTER FUNCTION %s SET search_path = %I, pg_temp SET plan_cache_mode = force_generic_plan '
+            'SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off '
+            'SET enable_incremental_sort = off',
+            _function, current_schema());
+    END LOOP;
+END $$;
+
+CREATE FUNCTION payq_await_standby(_queue bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('synchronous_standby_names') <> '' THEN
+        INSERT INTO payq_tallies (queue, finished) VALUES (_queue, 0);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION payq_list(_queue bigint, _state text, _after bigint, _last bigint, _limit bigint)
+RETURNS SETOF payq_status LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+    _p   payq_payments;
+BEGIN
+    PERFORM payq_require_primary();
+    -- Only one branch runs. The first two read an index that leaves out the backlog.
+    FOR _p IN
+        (SELECT * FROM payq_payments
+         WHERE _state = 'in_flight' AND queue = _queue AND seq > _after AND seq <= _last AND token IS NOT NULL
+         ORDER BY seq, due_at LIMIT _limit)
+        UNION ALL
+        (SELECT * FROM payq_payments
+         WHERE _state = 'dead' AND queue = _queue AND seq > _after AND seq <= _last AND phase = 'dead'
+         ORDER BY seq, due_at LIMIT _limit)
+        UNION ALL
+        (SELECT * FROM payq_payments
+         WHERE _state NOT IN ('in_flight', 'dead') AND queue = _queue AND seq > _after AND seq <= _last
+             AND payq_state(phase, due_at, _now) = _state
+         ORDER BY seq LIMIT _limit)
+    LOOP
+        RETURN NEXT payq_describe(_p, _now);
+    END LOOP;
+END $$;
+
+CREATE FUNCTION payq_exclude_receives(_queue bigint) RETURNS void LANGUAGE plpgsql SET lock_timeout = '250ms' AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(payq_expiry_lock(_queue));
+EXCEPTION WHEN lock_not_available THEN
+    NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION payq_expire(_queue bigint, _after bigint, _last bigint, _limit bigint,
+    OUT expired bigint, OUT died bigint, OUT resume bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    _now    timestamptz := clock_timestamp();
+    _seqs   bigint[];
+    _places tid[];
+BEGIN
+    _seqs := ARRAY(
+        SELECT seq FROM payq_payments
+        WHERE queue = _queue AND seq > _after AND seq <= _last AND token IS NOT NULL AND due_at <= _now
+        ORDER BY seq, due_at LIMIT _limit);
+    resume := _seqs[_limit];
+    IF cardinality(_seqs) > 0 THEN
+        PERFORM payq_exclude_receives(_queue);
+    END IF;
+    _places := ARRAY(
+        SELECT p.ctid FROM unnest(_seqs) wanted, LATERAL (
+            SELECT ctid FROM payq_payments WHERE queue = _queue AND seq = wanted AND token IS NOT NULL AND due_at <= _now
+            FOR UPDATE SKIP LOCKED) p);
+    WITH ended AS (
+        UPDATE payq_payments
+        SET phase = CASE phase WHEN 'leased' THEN 'waiting' ELSE 'dead' END, token = NULL, reason = 'lease expired'
+        WHERE ctid = ANY (_places)
+        RETURNING phase
+    )
+    SELECT count(*), count(*) FILTER (WHERE phase = 'dead') INTO expired, died FROM ended;
+END $$;
+
+CREATE OR REPLACE FUNCTION payq_ack(_queue bigint, _ids text[], _seqs bigint[], _generations bigint[], _tokens bytea[],
+    _retention_us bigint, OUT acked bigint[], OUT advanced boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _now    timestamptz := clock_timestamp();
+    _groups text[];
+    _places tid[];
+BEGIN
+    -- A first look takes no lock, so that a stale receipt waits for nobody.
+    SELECT array_agg(live.n), array_agg(live.grp) FILTER (WHERE live.grp <> '') INTO acked, _groups
+    FROM (
+        SELECT DISTINCT ON (r.seq) r.n, p.grp
+        FROM unnest(_ids, _seqs, _generations, _tokens) WITH ORDINALITY r (id, seq, generation, token, n), LATERAL (
+            SELECT grp FROM payq_payments
+            WHERE queue = _queue AND seq = r.seq AND id = r.id AND turn = r.generation AND token = r.token AND due_at > _now
+            OFFSET 0) p
+        ORDER BY r.seq, r.n) live;
+
+    IF _groups IS NOT NULL THEN
+        PERFORM FROM (SELECT name FROM unnest(_groups) name ORDER BY name COLLATE "C") wanted,
+            LATERAL (SELECT FROM payq_groups WHERE queue = _queue AND grp = wanted.name FOR UPDATE) locked;
+    END IF;
+    -- The count makes the clock wait for the last lock.
+    WITH locked AS MATERIALIZED (
+        SELECT n, p.* FROM unnest(acked) n, LATERAL (
+            SELECT ctid AS place, grp, due_at FROM payq_payments
+            WHERE queue = _queue AND seq = _seqs[n] AND turn = _generations[n] AND token IS NOT NULL FOR UPDATE) p
+    ), clock AS MATERIALIZED (SELECT count(*), clock_timestamp() AS now FROM locked)
+    SELECT array_agg(n), array_agg(place), array_agg(grp) INTO acked, _places, _groups
+    FROM (SELECT locked.* FROM locked, clock WHERE due_at > clock.now ORDER BY n) live;
+
+    advanced := false;
+    IF acked IS NOT NULL THEN
+        PERFORM payq_finish(_queue, _places, false, _retention_us);
+    ELSE
+        PERFORM payq_await_standby(_queue);
+    END IF;
+    IF '' <> ANY (_groups) THEN
+        SELECT bool_or(payq_advance(_queue, grp, _seqs[n])) INTO advanced
+        FROM unnest(acked, _groups) item (n, grp) WHERE grp <> '';
+    END IF;
+END $$;
+
+CREATE FUNCTION payq_ack_one(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _retention_us bigint, _transactional boolean) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _now      timestamptz := clock_timestamp();
+    _group    text        := '';
+    _deadline timestamptz;
+BEGIN
+    IF _transactional AND current_setting('payq.transactional', true) IS DISTINCT FROM 'on' THEN
+        RAISE SQLSTATE 'PQ002' USING MESSAGE = 'the transaction that Transactional began has ended';
+    END IF;
+    -- The first try finds a payment with no group, and a second one a payment whose group
+    -- is locked. The lease may have been renewed during the wait for that lock.
+    LOOP
+        DELETE FROM payq_payments
+        WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND due_at > _now
+            AND grp = _group
+        RETURNING due_at INTO _deadline;
+        EXIT WHEN FOUND OR _group <> '';
+        SELECT grp INTO _group FROM payq_groups WHERE queue = _queue AND grp = (
+            SELECT grp FROM payq_payments WHERE queue = _queue AND seq = _seq AND token = _token AND due_at > _now)
+        FOR UPDATE;
+        EXIT WHEN NOT FOUND;
+    END LOOP;
+
+    _now := clock_timestamp();
+    IF _deadline IS NULL OR _deadline <= _now THEN
+        -- An old snapshot may have missed the lease, or its renewal. Locking the row then
+        -- gives a serialization failure, where "stale" would be untrue.
+        IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+            PERFORM FROM payq_payments WHERE queue = _queue AND seq = _seq AND id = _id AND turn <= _generation
+            FOR UPDATE SKIP LOCKED;
+        END IF;
+        RAISE SQLSTATE 'PQ001' USING MESSAGE = 'the receipt is stale';
+    END IF;
+
+    INSERT INTO payq_tallies (queue, finished) VALUES (_queue, 1);
+    IF _retention_us > 0 THEN
+        UPDATE payq_ids SET forget_at = _now + _retention_us * interval '1 microsecond' WHERE queue = _queue AND id = _id;
+    END IF;
+    RETURN CASE WHEN _group = '' THEN false ELSE payq_advance(_queue, _group, _seq) END;
+END $$;
+
+CREATE OR REPLACE FUNCTION payq_ack_tx(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _retention_us bigint, OUT acked boolean, OUT xid bigint) LANGUAGE plpgsql AS $$
+BEGIN
+    IF payq_ack_one(_queue, _id, _seq, _generation, _token, _retention_us, false) THEN
+        xid := pg_current_xact_id()::text::bigint;
+    END IF;
+    acked := true;
+EXCEPTION WHEN SQLSTATE 'PQ001' THEN
+    PERFORM payq_await_standby(_queue);
+    acked := false;
+END $$;
+
+CREATE OR REPLACE FUNCTION payq_settle(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _verb text, _delay_us bigint, _reason bytea) RETURNS TABLE (died boolean, sooner boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _now   timestamptz := clock_timestamp();
+    _lease record;
+BEGIN
+    SELECT ctid AS place, phase, due_at INTO _lease FROM payq_payments
+    WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND due_at > _now
+    FOR UPDATE;
+    _now := clock_timestamp();
+    IF NOT FOUND OR _lease.due_at <= _now THEN
+        PERFORM payq_await_standby(_queue);
+        RETURN;
+    END IF;
+
+    died := _verb = 'reject' OR (_verb IN ('expire', 'nack') AND _lease.phase = 'last_lease');
+    UPDATE payq_payments SET
+        phase = CASE WHEN died THEN 'dead' WHEN _verb = 'extend' THEN phase ELSE 'waiting' END,
+        due_at = CASE WHEN died THEN _now ELSE _now + _delay_us * interval '1 microsecond' END,
+        token = CASE WHEN _verb = 'extend' THEN token END,
+        deliveries = deliveries - (_verb = 'postpone')::integer,
+        reason = CASE WHEN _verb IN ('extend', 'postpone') THEN reason ELSE _reason END
+    WHERE ctid = _lease.place
+    RETURNING NOT died AND (_verb <> 'extend' OR due_at < _lease.due_at) INTO sooner;
+    RETURN NEXT;
+END $$;
+
+CREATE OR REPLACE FUNCTION payq_redrive(_queue bigint, _id text) RETURNS SETOF payq_status LANGUAGE plpgsql AS $$
+DECLARE
+    _status payq_status;
+    _place  tid;
+BEGIN
+    PERFORM payq_await_standby(_queue);
+    LOOP
+        SELECT * INTO _status FROM payq_lookup(_queue, _id);
+        IF NOT FOUND THEN
+            RETURN;
+        END IF;
+        EXIT WHEN _status.state <> 'dead';
+        SELECT ctid INTO _place FROM payq_payments WHERE queue = _queue AND seq = _status.seq AND phase = 'dead' FOR UPDATE;
+        UPDATE payq_payments SET phase = 'waiting', due_at = clock_timestamp(), deliveries = 0 WHERE ctid = _place;
+        EXIT WHEN FOUND;
+    END LOOP;
+    RETURN NEXT _status;
+END $$;
+
+CREATE OR REPLACE FUNCTION payq_cancel(_queue bigint, _id text, _retention_us bigint) RETURNS SETOF payq_status
+LANGUAGE plpgsql AS $$
+DECLARE
+    _status payq_status;
+    _locked record;
+BEGIN
+    PERFORM payq_await_standby(_queue);
+    SELECT * INTO _status FROM payq_lookup(_queue, _id);
+    IF NOT FOUND THEN
+        RETURN;
+    ELSIF _status.state NOT IN ('in_flight', 'completed', 'canceled') THEN
+        PERFORM FROM payq_groups WHERE queue = _queue AND grp = _status.grp FOR UPDATE;
+        SELECT p.ctid AS place, p AS payment INTO _locked FROM payq_payments p
+        WHERE p.queue = _queue AND p.seq = _status.seq FOR UPDATE;
+        IF NOT FOUND THEN
+            -- It has finished since. If its id is in use again, it was unknown in between.
+            RETURN QUERY SELECT * FROM payq_lookup(_queue, _id) WHERE state IN ('completed', 'canceled');
+            RETURN;
+        END IF;
+        _status := payq_describe(_locked.payment, clock_timestamp());
+        IF _status.state <> 'in_flight' THEN
+            PERFORM payq_finish(_queue, ARRAY[_locked.place], true, _retention_us);
+            IF _status.grp <> '' AND _status.state <> 'blocked' THEN
+                PERFORM payq_advance(_queue, _status.grp, _status.seq);
+            END IF;
+        END IF;
+    END IF;
+    RETURN NEXT _status;
+END $$;
+
+CREATE OR REPLACE FUNCTION payq_cancel_group(_queue bigint, _group text, _retention_us bigint)
+RETURNS TABLE (canceled bigint, head_seq bigint, head_id text, lapsed boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _head   record;
+    _places tid[];
+BEGIN
+    PERFORM payq_require_primary();
+    PERFORM payq_await_standby(_queue);
+    SELECT ctid AS place, seq, id, token, due_at INTO _head FROM payq_payments
+    WHERE queue = _queue AND seq = (SELECT head FROM payq_groups WHERE queue = _queue AND grp = _group);
+    IF FOUND AND _head.token IS NULL THEN
+        SELECT head INTO head_seq FROM payq_groups WHERE queue = _queue AND grp = _group FOR UPDATE;
+        SELECT ctid AS place, seq, id, token, due_at INTO _head FROM payq_payments
+        WHERE queue = _queue AND seq = head_seq FOR UPDATE;
+    END IF;
+    IF NOT FOUND THEN
+        RETURN;
+    ELSIF _head.token IS NOT NULL THEN
+        RETURN QUERY SELECT 0::bigint, _head.seq, _head.id, _head.due_at <= clock_timestamp();
+        RETURN;
+    END IF;
+
+    _places := _head.place || ARRAY(
+        SELECT ctid FROM payq_payments
+        WHERE queue = _queue AND phase = 'blocked' AND (grp, seq) > (_group, head_seq) AND grp <= _group
+        ORDER BY grp, seq);
+    PERFORM payq_finish(_queue, _places, true, _retention_us);
+    DELETE FROM payq_groups WHERE queue = _queue AND grp = _group;
+    RETURN QUERY SELECT cardinality(_places)::bigint, head_seq, '', false;
+END $$;
+
+CREATE FUNCTION payq_end_overdue() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _pid integer;
+BEGIN
+    FOR _pid IN
+        SELECT pid FROM pg_stat_activity
+        WHERE datname = current_database() AND wait_event IS DISTINCT FROM 'SyncRep'
+            AND xact_start + substring(application_name FROM ' payq:([0-9]{1,9})s$')::integer * interval '1 second' < clock_timestamp()
+    LOOP
+        BEGIN
+            PERFORM pg_terminate_backend(_pid);
+        EXCEPTION WHEN insufficient_privilege THEN
+            NULL; -- it is left to a handle of the session's own role
+        END;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION payq_tidy(_queue bigint, _limit bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _now     timestamptz := clock_timestamp();
+    _overdue tid[];
+    _tallies tid[];
+BEGIN
+    PERFORM payq_end_overdue();
+    _overdue := ARRAY(
+        SELECT ctid FROM payq_ids WHERE queue = _queue AND forget_at <= _now
+        ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED);
+    -- So that a quiet queue writes nothing.
+    IF cardinality(_overdue) = 0 AND NOT EXISTS (SELECT FROM payq_tallies WHERE queue = _queue OFFSET 1) THEN
+        RETURN false;
+    END IF;
+    _tallies := ARRAY(SELECT ctid FROM payq_tallies WHERE queue = _queue LIMIT _limit FOR UPDATE SKIP LOCKED);
+
+    DELETE FROM payq_ids WHERE ctid = ANY (_overdue);
+    WITH added AS (DELETE FROM payq_tallies WHERE ctid = ANY (_tallies) RETURNING finished)
+    INSERT INTO payq_tallies (queue, finished)
+    SELECT _queue, coalesce(sum(finished), 0) - cardinality(_overdue) FROM added;
+    RETURN _limit IN (cardinality(_overdue), cardinality(_tallies));
+END $$;
+
+SELECT payq_pin('payq_open', 'payq_lookup', 'payq_last_seq', 'payq_list', 'payq_stats', 'payq_is_idle', 'payq_submit',
+    'payq_take', 'payq_expire', 'payq_ack', 'payq_ack_one', 'payq_ack_tx', 'payq_settle', 'payq_redrive', 'payq_cancel',
+    'payq_cancel_group', 'payq_outlook', 'payq_announce', 'payq_floors', 'payq_tidy');
+
+INSERT INTO payq_versions VALUES (6, 5);

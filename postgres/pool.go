@@ -1,0 +1,166 @@
+package postgres
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/jackc/puddle/v2"
+
+	"github.com/payq/payq/internal/heartbeat"
+)
+
+const (
+	// reserveSize is two, so that one silent connection doesn't block the reserve.
+	reserveSize = 2
+	// reserveDelay is how long an urgent call waits for the pool before it tries the reserve.
+	reserveDelay = 50 * time.Millisecond
+	// reserveTimeout is how long it then waits for the reserve before it tries the pool again.
+	reserveTimeout = time.Second
+	// reserveIdleTime is how long the reserve keeps a connection that it doesn't use.
+	reserveIdleTime = 10 * time.Second
+	// distrustTime is how long urgent calls prefer the reserve after one has run out of time.
+	distrustTime = 3 * time.Second
+	// connectTries bounds the tries to connect to a server that has no connection to spare.
+	connectTries = 4
+)
+
+// A sharedPool is a caller's pool, with what all the handles on that pool have in common.
+type sharedPool struct {
+	*pgxpool.Pool
+	gate     *gate
+	listener *listener
+	// reserve has the pool's settings and hooks. It serves renewals and settling calls
+	// while the caller's own queries fill the pool, and connects only then.
+	reserve *pgxpool.Pool
+	// distrustedAt is when an urgent call last ran out of time, or nil.
+	distrustedAt atomic.Pointer[time.Time]
+	handles      int // guarded by sharedPools
+}
+
+var sharedPools = struct {
+	sync.Mutex
+	byPool map[*pgxpool.Pool]*sharedPool
+}{byPool: map[*pgxpool.Pool]*sharedPool{}}
+
+// joinPool counts one more handle on pool. The handle must call leave.
+func joinPool(pool *pgxpool.Pool) (*sharedPool, error) {
+	sharedPools.Lock()
+	defer sharedPools.Unlock()
+	p := sharedPools.byPool[pool]
+	if p == nil {
+		cfg := pool.Config()
+		cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = reserveSize, 0, 0
+		cfg.MaxConnIdleTime, cfg.HealthCheckPeriod = reserveIdleTime, reserveIdleTime
+		reserve, err := pgxpool.NewWithConfig(context.Background(), cfg)
+		if err != nil {
+			return nil, err
+		}
+		p = &sharedPool{Pool: pool, gate: newGate(pool.Stat().MaxConns()), listener: newListener(reserve), reserve: reserve}
+		sharedPools.byPool[pool] = p
+	}
+	p.handles++
+	return p, nil
+}
+
+// leave stops the listener and closes the reserve, once the last handle has left.
+func (p *sharedPool) leave() {
+	sharedPools.Lock()
+	p.handles--
+	last := p.handles == 0
+	if last {
+		delete(sharedPools.byPool, p.Pool)
+	}
+	sharedPools.Unlock()
+	if !last {
+		return
+	}
+	p.listener.goroutines.stop()
+	// Closing waits for calls that are under way, and one may be on a silent connection.
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		p.reserve.Close()
+	}()
+	heartbeat.Sleep(closed, grace)
+}
+
+// An acquirer gets a connection, which must be given back with release. It returns its error translated.
+type acquirer func(ctx context.Context) (*pgxpool.Conn, error)
+
+// acquire is the acquirer that waits for the pool.
+//
+// The handle has connected before, so every failure to connect counts as an outage,
+// whatever its cause. Credentials rotate, and hooks and poolers recover.
+func (p *sharedPool) acquire(ctx context.Context) (*pgxpool.Conn, error) {
+	for try := 1; ; try++ {
+		conn, err := p.Acquire(ctx)
+		switch {
+		case err == nil:
+			return conn, nil
+		case ctx.Err() != nil || errors.Is(err, puddle.ErrClosedPool):
+			return nil, translate(ctx, err)
+		case sqlState(err) != tooManyConnections || try == connectTries:
+			return nil, unavailable(err)
+		}
+		// The connections that we hold outside the pool may be what has filled the server.
+		p.listener.giveUpConnection()
+		p.reserve.Reset()
+		heartbeat.Pause(ctx, try)
+	}
+}
+
+// acquireUrgently is the acquirer for a call that has to beat a lease's deadline. It
+// tries the pool and the reserve in turn. Its caller must not wait long for a lock.
+func (p *sharedPool) acquireUrgently(ctx context.Context) (*pgxpool.Conn, error) {
+	distrustedAt := p.distrustedAt.Load()
+	useReserve := distrustedAt != nil && time.Since(*distrustedAt) < distrustTime
+	for wait := reserveDelay; ; wait, useReserve = min(2*wait, backgroundTimeout), true {
+		if useReserve {
+			brief, cancel := context.WithTimeout(ctx, reserveTimeout)
+			conn, err := p.reserve.Acquire(brief)
+			cancel()
+			if err == nil {
+				return conn, nil
+			}
+		}
+		// This cancels and sets no deadline, because at a deadline the pool would
+		// discard a healthy connection whose ping is merely slow.
+		brief, cancel := context.WithCancel(ctx)
+		timer := time.AfterFunc(wait, cancel)
+		conn, err := p.acquire(brief)
+		timer.Stop()
+		cancel()
+		if !errors.Is(err, context.Canceled) || ctx.Err() != nil {
+			return conn, err
+		}
+	}
+}
+
+// noteUrgentCall takes the result of an urgent call. If that ran out of time, its
+// connection may be silent, and so may every other that is open. So the next tries get new ones.
+func (p *sharedPool) noteUrgentCall(err error) {
+	if errors.Is(err, context.DeadlineExceeded) {
+		now := time.Now()
+		p.distrustedAt.Store(&now)
+		p.reserve.Reset()
+	}
+}
+
+// release gives a connection back after a call that returned err.
+func release(ctx context.Context, conn *pgxpool.Conn, err error) {
+	if sqlState(err) == readOnlySQLTransaction {
+		// It leads to a standby, and a new connection may find the primary.
+		_ = conn.Conn().Close(ctx) // closed whatever this returns
+	}
+	if conn.Conn().IsClosed() {
+		// pgx waits 15 s for the server to hang up, and until then the connection keeps
+		// its place in the pool. On a silent connection that wait is in vain.
+		socket := conn.Conn().PgConn().Conn()
+		time.AfterFunc(grace, func() { _ = socket.Close() })
+	}
+	conn.Release()
+}

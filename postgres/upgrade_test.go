@@ -1,0 +1,122 @@
+package postgres
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/pgtest"
+)
+
+// releasedCommit is the first release, which has schema version 5.
+const releasedCommit = "0516505"
+
+var upgradeBacklog = flag.Int("upgrade-backlog", 2000, "the `number` of payments that the first release stores before the upgrade")
+
+// buildReleasedProgram builds testdata/released against the first release.
+func buildReleasedProgram(t *testing.T) string {
+	dir := t.TempDir()
+	require.NoError(t, os.CopyFS(filepath.Join(dir, "postgres", "released"), os.DirFS("testdata/released")))
+	const script = `git -C .. archive -o "$1/release.tar" "$2" && cd "$1" && tar -xf release.tar && go build -C postgres -o ../released ./released`
+	output, err := exec.CommandContext(t.Context(), "sh", "-c", script, "sh", dir, releasedCommit).CombinedOutput()
+	require.NoError(t, err, "this test needs the repository's history: %s", output)
+	return filepath.Join(dir, "released")
+}
+
+func TestReleasedWorkersKeepWorkingDuringAndAfterTheUpgrade(t *testing.T) {
+	t.Parallel()
+	s := emptySite(t, pgtest.New(t, nil).URL(), "payq")
+	s.exec("CREATE TABLE ledger (n serial, id text, grp text)")
+	released := exec.CommandContext(t.Context(), buildReleasedProgram(t), s.url, strconv.Itoa(*upgradeBacklog))
+	released.Stderr = t.Output()
+	input, err := released.StdinPipe()
+	require.NoError(t, err)
+	output, err := released.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, released.Start())
+	require.NoError(t, errorOf(fmt.Fscanf(output, "working\n")))
+	requireProgress := func() {
+		before := s.count("SELECT count(*) FROM ledger")
+		eventually(t, func() bool { return s.count("SELECT count(*) FROM ledger") > before+20 })
+	}
+	requireProgress()
+
+	// Any lock that blocks the workers would wait for this transaction, with the workers behind it.
+	writer := s.begin(pgx.ReadCommitted)
+	require.NoError(t, errorOf(writer.Exec(t.Context(), "LOCK payq.payq_payments, payq.payq_ids, payq.payq_groups IN ROW EXCLUSIVE MODE")))
+	migration := start(t, func() error { return Migrate(t.Context(), s.admin, "") })
+	s.awaitBlocked(1)
+	requireProgress()
+	require.NoError(t, writer.Rollback(t.Context()))
+	began := time.Now()
+	require.NoError(t, migration.Result())
+	took := time.Since(began)
+	requireProgress()
+
+	var submitted, booked int
+	var stall time.Duration
+	require.NoError(t, input.Close())
+	require.NoError(t, errorOf(fmt.Fscan(output, &submitted, &booked, &stall)))
+	require.NoError(t, released.Wait())
+	t.Logf("with %d payments, the migration took %v, and the workers' longest stall was %v", *upgradeBacklog, took, stall)
+
+	q := s.open(Config{})
+	stats := q.MustStats()
+	require.Equal(t, []int{booked, submitted - booked}, []int{stats.Remembered, stats.Ready + stats.Blocked + stats.InFlight})
+	s.exec("ALTER TABLE ledger SET SCHEMA payq")
+	s.requireBookedInOrder(booked)
+	require.NoError(t, audit(q.Queue))
+	require.ErrorIs(t, q.Submit(t.Context(), payq.Payment{ID: "p-000000001", Amount: 1, Body: "a body"}), payq.ErrDuplicate)
+}
+
+// siteAtVersion makes a schema with the first migrations only.
+func siteAtVersion(t *testing.T, url string, version int) *site {
+	s := emptySite(t, url, "payq")
+	s.exec("CREATE SCHEMA payq")
+	require.NoError(t, schemaState{}.eachMissingMigration(func(script string) error {
+		if version--; version >= 0 {
+			s.exec("SET LOCAL search_path = payq;" + script)
+		}
+		return nil
+	}))
+	return s
+}
+
+func TestInterruptedUpgradeCanBeRepeatedAndRacedBehindPgBouncerToo(t *testing.T) {
+	t.Parallel()
+	server := pgtest.New(t, nil)
+	pooled, err := server.StartPgBouncer(nil)
+	pgtest.Check(t, err)
+	s := siteAtVersion(t, server.URL(), 5)
+	reader := s.begin(pgx.RepeatableRead) // an index build waits for it
+	ctx, cancel := context.WithCancel(t.Context())
+	interrupted := start(t, func() error { return Migrate(ctx, s.admin, "") })
+	s.awaitBlocked(1)
+	cancel()
+	require.ErrorIs(t, interrupted.Result(), context.Canceled)
+	s.awaitBlocked(0)
+	require.Equal(t, 1, s.count("SELECT count(*) FROM pg_index WHERE NOT indisvalid"))
+	require.NoError(t, reader.Rollback(t.Context()))
+
+	var racers sync.WaitGroup
+	for _, url := range []string{s.url, s.url, pooled, pooled} {
+		pool := newPool(t, url, maxConns(1))
+		racers.Go(func() { assert.NoError(t, Migrate(t.Context(), pool, "")) })
+	}
+	racers.Wait()
+	require.Zero(t, s.count("SELECT count(*) FROM pg_index WHERE NOT indisvalid"))
+	require.NotContains(t, server.Log(), "deadlock")
+	requireACycle(t, s.open(Config{}))
+}
