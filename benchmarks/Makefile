@@ -3,6 +3,8 @@ COUNT   ?= 6
 cores   := $(shell getconf _NPROCESSORS_ONLN)
 # 2, 4, 8 and so on, and then every core.
 CPUS    ?= $(shell n=2; while [ $$n -lt $(cores) ]; do printf '%s,' $$n; n=$$((n * 2)); done; echo $(cores))
+# The commit of the last release. The rows "against the release" are measured on it.
+RELEASE ?= 0516505
 OLD     ?= HEAD
 NEW     ?=
 RESULTS ?= results
@@ -22,13 +24,16 @@ ifeq ($(filter oneshell,$(.FEATURES)),)
 $(error the benchmarks need GNU Make 3.82 or newer, such as gmake on macOS)
 endif
 
+payq   := github.com/payq/payq
 out    := $(abspath $(RESULTS))
 comma  := ,
 cpus   := $(subst $(comma), ,$(CPUS))
 report := go run ./internal/report $(if $(BENCH),,-complete)
 
+one_trial = -test.run '^$$' -test.benchtime 1x -test.timeout 30m $(FLAGS)
+
 # $(call once,BINARY,PATTERN) runs each matching case one time.
-once = "$(out)/$(1).test" -test.run '^$$' -test.bench '$(or $(BENCH),$(2))' -test.benchtime 1x -test.timeout 30m $(FLAGS)
+once = "$(out)/$(1).test" -test.bench '$(or $(BENCH),$(2))' $(one_trial)
 
 # $(call rounds,COMMAND) repeats a command for each CPU count. A round runs every
 # contender once, where -count would run all of one before the next.
@@ -50,6 +55,22 @@ ran = grep -q '^Benchmark' "$(out)/$(1).txt" || { echo "BENCH matches no benchma
 # $(call build,DIR,NAME) builds a module's benchmarks, and empties their results.
 build = mkdir -p "$(out)"; go test -C $(1) -c -o "$(out)/$(2).test"; : >"$(out)/$(2).txt"
 
+# $(call build_at,DIR,NAME,COMMIT) builds a module's benchmarks from the work tree against the
+# payq of COMMIT, or of the work tree if COMMIT is empty. The commit is unpacked into a
+# temporary directory, and a copy of go.mod points there.
+define build_at
+(
+	tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT
+	mkdir -p "$(out)" "$$tmp/payq"; cp $(1)/go.mod $(1)/go.sum "$$tmp"
+	if [[ '$(3)' ]]; then
+		git rev-parse --verify --quiet '$(3)^{commit}' >/dev/null || { echo 'no such commit: $(3)' >&2; exit 2; }
+		git -C .. archive '$(3)' | tar -x -C "$$tmp/payq"
+		go mod edit -replace "$(payq)=$$tmp/payq" -replace "$(payq)/postgres=$$tmp/payq/postgres" "$$tmp/go.mod"
+	fi
+	go test -C $(1) -c -mod=mod -modfile "$$tmp/go.mod" -o "$(out)/$(2).test"
+)
+endef
+
 # $(call tables,NAME) calls benchstat for each benchmark apart, so that its first case is the base.
 define tables
 for name in $$(sed -n 's|^Benchmark\([^/]*\)/.*|\1|p' "$(out)/$(1).txt" | awk '!seen[$$0]++'); do
@@ -61,7 +82,8 @@ endef
 
 bench:
 	$(call build,.,bench)
-	$(call rounds,$(call once,bench,.) -test.cpu $$cpu $(call keep,bench))
+	$(call build_at,.,bench-release,$(RELEASE))
+	$(call rounds,$(call once,bench,.) -release "$(out)/bench-release.test" -test.cpu $$cpu $(call keep,bench))
 	$(report) bench <"$(out)/bench.txt" | tee "$(out)/bench.md"
 	$(call tables,bench)
 
@@ -85,22 +107,24 @@ bench-postgres:
 	$(call tables,postgres)
 	$(report) postgres <"$(out)/postgres.txt" | tee "$(out)/postgres.md"
 
-# Both sides run the work tree's benchmarks, so only payq differs. A commit is
-# unpacked into a temporary directory, and a copy of go.mod points there.
+# Both sides run the work tree's benchmarks, so only payq differs. BENCH may name
+# benchmarks of either module, and a module is built only if the pattern selects one of its own.
 bench-compare:
-	tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT
-	mkdir -p "$(out)"
-	side() {
-		cp go.mod "$$tmp/$$1.mod"; cp go.sum "$$tmp/$$1.sum"; : >"$(out)/$$1.txt"
-		if [[ $$2 ]]; then
-			commit=$$(git rev-parse --verify --quiet "$$2^{commit}") || { echo "no such commit: $$2" >&2; exit 2; }
-			mkdir "$$tmp/$$1"; git -C .. archive "$$commit" | tar -x -C "$$tmp/$$1"
-			go mod edit -replace "github.com/payq/payq=$$tmp/$$1" "$$tmp/$$1.mod"
-		fi
-		go test -c -mod=mod -modfile "$$tmp/$$1.mod" -o "$(out)/$$1.test"
+	pattern='$(or $(BENCH),Cycle//case=payq|Pipeline|Groups//groups)'
+	modules=
+	for module in . peers; do
+		names=$$(sed -n 's/^func \(Benchmark[[:alnum:]]*\).*/\1/p' $$module/*_test.go)
+		grep -qE "$$(sed 's,/[^|]*,,g' <<<"$$pattern")" <<<"$$names" || continue
+		modules+=" $$module"
+		$(call build_at,$$module,old-$${module/./core},$(OLD))
+		$(call build_at,$$module,new-$${module/./core},$(NEW))
+	done
+	mkdir -p "$(out)"; : >"$(out)/old.txt"; : >"$(out)/new.txt"
+	trial() {
+		for module in $$modules; do
+			(cd $$module && "$(out)/$$1-$${module/./core}.test" -test.bench "$$pattern" -test.cpu $$cpu $(one_trial)) $(call keep,$$1)
+		done
 	}
-	side old '$(OLD)'; side new '$(NEW)'
-	trial() { $(call once,$$1,Cycle//payq|Pipeline|Groups//groups) -test.cpu $$cpu $(call keep,$$1); }
 	$(call rounds,if ((round % 2)); then trial old; trial new; else trial new; trial old; fi)
 	$(call ran,new)
 	go tool benchstat old="$(out)/old.txt" new="$(out)/new.txt"

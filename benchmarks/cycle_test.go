@@ -16,8 +16,8 @@ func cycles(goroutines, batch int) load.Cycles {
 
 func newPayq(b *testing.B) load.Payq { return load.InMemory(b, payq.Config{}) }
 
-// BenchmarkCycle sets payq beside the one-mutex baseline. With one shard payq
-// has one lock too, so the step from there to the default is what striping gives.
+// BenchmarkCycle compares payq and its ConcurrentPaymentQueue with the one-mutex baseline. With one
+// shard payq has one mutex too, so the difference between that and the default is the gain from sharding.
 func BenchmarkCycle(b *testing.B) {
 	for _, w := range []struct {
 		name string
@@ -33,6 +33,9 @@ func BenchmarkCycle(b *testing.B) {
 			return w.Run(b, load.InMemory(b, payq.Config{Shards: 1}))
 		})
 		load.Case(b, w.name, "payq", func(b *testing.B) load.Sample { return w.Run(b, newPayq(b)) })
+		if w.Batch == 1 {
+			load.Case(b, w.name, "plain-interface", func(b *testing.B) load.Sample { return w.Run(b, load.NewPlain(b)) })
+		}
 	}
 }
 

@@ -13,45 +13,16 @@ import (
 	"github.com/payq/payq/benchmarks/internal/load"
 )
 
-// verbs are a queue's single calls, with its own type of receipt R. Each
-// contender pays for the same indirection, which is nothing beside a p99.9.
-type verbs[R comparable] struct {
-	load.Contender
-	submit           func(context.Context, payq.Payment) error
-	receive          func(context.Context) (id string, receipt R, err error)
-	ack              func(context.Context, string, R) error
-	changeVisibility func(context.Context, string, R, time.Duration) error
-}
-
-func payqVerbs(b *testing.B) verbs[payq.Receipt] {
-	q, err := payq.New(payq.Config{})
-	require.NoError(b, err)
-	receive := func(ctx context.Context) (string, payq.Receipt, error) {
-		m, err := q.Receive(ctx)
-		return m.ID, m.Receipt, err
-	}
-	return verbs[payq.Receipt]{load.Payq{Queue: q}, q.Submit, receive, q.Ack, q.ChangeVisibility}
-}
-
-func baselineVerbs(b *testing.B) verbs[string] {
-	c := load.NewBaseline(b)
-	receive := func(ctx context.Context) (string, string, error) {
-		m, err := c.Receive(ctx)
-		return m.ID, m.Receipt, err
-	}
-	return verbs[string]{c, c.Queue.Submit, receive, c.Ack, c.ChangeVisibility}
-}
-
 // BenchmarkLatency times every call of 8 goroutines, while the id table grows
 // from nothing to a million, and while 100,000 leases expire at one instant.
 func BenchmarkLatency(b *testing.B) {
-	load.Case(b, "growth", "baseline", func(b *testing.B) load.Sample { return duringGrowth(b, baselineVerbs) })
-	load.Case(b, "growth", "payq", func(b *testing.B) load.Sample { return duringGrowth(b, payqVerbs) })
-	load.Case(b, "expiry", "baseline", func(b *testing.B) load.Sample { return duringExpiry(b, baselineVerbs) })
-	load.Case(b, "expiry", "payq", func(b *testing.B) load.Sample { return duringExpiry(b, payqVerbs) })
+	load.Case(b, "growth", "baseline", func(b *testing.B) load.Sample { return duringGrowth(b, baselineCalls) })
+	load.Case(b, "growth", "payq", func(b *testing.B) load.Sample { return duringGrowth(b, payqCalls) })
+	load.Case(b, "expiry", "baseline", func(b *testing.B) load.Sample { return duringExpiry(b, baselineCalls) })
+	load.Case(b, "expiry", "payq", func(b *testing.B) load.Sample { return duringExpiry(b, payqCalls) })
 }
 
-func duringGrowth[R comparable](b *testing.B, open func(*testing.B) verbs[R]) load.Sample {
+func duringGrowth[R any](b *testing.B, open func(*testing.B, ...payq.ReceiveOption) calls[R]) load.Sample {
 	q := open(b)
 	defer load.MustClose(b, q)
 	ids := load.NewIDs(0, load.Backlog+load.Size(million))
@@ -59,11 +30,11 @@ func duringGrowth[R comparable](b *testing.B, open func(*testing.B) verbs[R]) lo
 	return q.timeCalls(b, ids, load.Backlog, runtime.GC)
 }
 
-func duringExpiry[R comparable](b *testing.B, open func(*testing.B) verbs[R]) load.Sample {
+func duringExpiry[R any](b *testing.B, open func(*testing.B, ...payq.ReceiveOption) calls[R]) load.Sample {
 	// A trial counts only if the leases were all still live when it began. On a
 	// busy machine that can take another try, with more time to set up.
-	for lead := 500 * time.Millisecond; lead < 10*time.Second; lead *= 2 {
-		if sample, inTime := expireAfter(b, open(b), lead); inTime {
+	for setUpTime := 500 * time.Millisecond; setUpTime < 10*time.Second; setUpTime *= 2 {
+		if sample, inTime := expireAfter(b, open(b), setUpTime); inTime {
 			return sample
 		}
 	}
@@ -71,7 +42,7 @@ func duringExpiry[R comparable](b *testing.B, open func(*testing.B) verbs[R]) lo
 	return nil
 }
 
-func expireAfter[R comparable](b *testing.B, q verbs[R], lead time.Duration) (sample load.Sample, inTime bool) {
+func expireAfter[R any](b *testing.B, q calls[R], setUpTime time.Duration) (sample load.Sample, inTime bool) {
 	defer load.MustClose(b, q)
 	ctx, leases := context.Background(), load.Size(100_000)
 	// As many cycles again as it takes to deliver every expired payment.
@@ -79,11 +50,11 @@ func expireAfter[R comparable](b *testing.B, q verbs[R], lead time.Duration) (sa
 	ids := load.NewIDs(0, waiting+2*waiting)
 	require.NoError(b, q.Submit(ids.Slice(0, waiting), load.SetUpBatch))
 
-	expiry := time.Now().Add(lead)
+	expiry := time.Now().Add(setUpTime)
 	for range leases {
-		id, receipt, err := q.receive(ctx)
+		d, err := q.receive(ctx)
 		require.NoError(b, err)
-		require.NoError(b, q.changeVisibility(ctx, id, receipt, max(time.Until(expiry), 0)))
+		require.NoError(b, q.changeVisibility(ctx, d.id, d.receipt, max(time.Until(expiry), 0)))
 	}
 	sample = q.timeCalls(b, ids, waiting, func() {
 		runtime.GC()
@@ -99,21 +70,21 @@ func expireAfter[R comparable](b *testing.B, q verbs[R], lead time.Duration) (sa
 
 // timeCalls cycles the ids after the first few, which are waiting in the
 // queue already. It calls prepare just before the first call.
-func (q verbs[R]) timeCalls(b *testing.B, ids load.IDs, waiting int, prepare func()) load.Sample {
+func (q calls[R]) timeCalls(b *testing.B, ids load.IDs, waiting int, prepare func()) load.Sample {
 	const goroutines, callsPerCycle = 8, 3
 	timed := ids.Slice(waiting, ids.Len())
-	var calls [goroutines][]time.Duration
-	for i := range calls {
+	var durations [goroutines][]time.Duration
+	for i := range durations {
 		// Written once now, so that no call pays for a page fault in it.
-		calls[i] = slices.Repeat([]time.Duration{-1}, callsPerCycle*timed.Share(i, goroutines).Len())
+		durations[i] = slices.Repeat([]time.Duration{-1}, callsPerCycle*timed.Share(i, goroutines).Len())
 	}
 	prepare()
 	received := load.Parallel(b, q, goroutines, func(i int) (load.Checksum, error) {
-		return q.cycle(timed.Share(i, goroutines), calls[i])
+		return q.cycle(timed.Share(i, goroutines), durations[i])
 	})
 	load.Verify(b, ids, received+load.Drain(b, q, waiting))
 
-	all := slices.Concat(calls[:]...)
+	all := slices.Concat(durations[:]...)
 	slices.Sort(all)
 	return load.Sample{
 		"p99.9-ns": float64(all[len(all)*999/1000]),
@@ -122,12 +93,12 @@ func (q verbs[R]) timeCalls(b *testing.B, ids load.IDs, waiting int, prepare fun
 }
 
 // cycle records how long each call took. One clock read ends a call and starts the next.
-func (q verbs[R]) cycle(ids load.IDs, calls []time.Duration) (sum load.Checksum, err error) {
+func (q calls[R]) cycle(ids load.IDs, durations []time.Duration) (sum load.Checksum, err error) {
 	ctx, p := context.Background(), payq.Payment{Amount: load.Amount, Currency: load.Currency}
 	start, last := time.Now(), time.Duration(0)
 	lap := func() {
 		now := time.Since(start)
-		calls[0], calls, last = now-last, calls[1:], now
+		durations[0], durations, last = now-last, durations[1:], now
 	}
 	for i := range ids.Len() {
 		p.ID = ids.At(i)
@@ -135,16 +106,16 @@ func (q verbs[R]) cycle(ids load.IDs, calls []time.Duration) (sum load.Checksum,
 			return 0, err
 		}
 		lap()
-		id, receipt, err := q.receive(ctx)
+		d, err := q.receive(ctx)
 		if err != nil {
 			return 0, err
 		}
 		lap()
-		if err := q.ack(ctx, id, receipt); err != nil {
+		if err := q.ack(ctx, d.id, d.receipt); err != nil {
 			return 0, err
 		}
 		lap()
-		sum += load.ChecksumOf(id)
+		sum += load.ChecksumOf(d.id)
 	}
 	return sum, nil
 }

@@ -34,6 +34,8 @@ type Payq struct {
 	Queue  Backend
 	Body   string
 	Groups []string // Payments get these groups in turn. If it is empty, they have no group.
+	// HighPriorityEvery gives one payment in this many a high priority. Zero means none.
+	HighPriorityEvery int
 }
 
 // InMemory returns a contender on a new queue in memory.
@@ -90,7 +92,7 @@ func (c Payq) Cycle(ids IDs, batch int) (sum Checksum, err error) {
 	}
 	ctx, p := context.Background(), payq.Payment{Amount: Amount, Currency: Currency, Body: c.Body}
 	for i := range ids.Len() {
-		c.setIDAndGroup(&p, ids, i)
+		c.setFields(&p, ids, i)
 		if err := c.Queue.Submit(ctx, p); err != nil {
 			return 0, err
 		}
@@ -129,22 +131,29 @@ func newPayments(n int, body string) []payq.Payment {
 	return ps
 }
 
-func (c *Payq) setIDAndGroup(p *payq.Payment, ids IDs, i int) {
+// setFields sets the fields that differ between payments, for the id at index i.
+func (c *Payq) setFields(p *payq.Payment, ids IDs, i int) {
 	p.ID = ids.At(i)
 	if len(c.Groups) > 0 {
 		p.Group = c.Groups[uint32(i)%uint32(len(c.Groups))]
+	}
+	if c.HighPriorityEvery > 0 {
+		p.Priority = payq.PriorityNormal
+		if uint32(i)%uint32(c.HighPriorityEvery) == 0 {
+			p.Priority = payq.PriorityHigh
+		}
 	}
 }
 
 // submit submits in one call as many ids as fit in the buffer ps, starting at index from.
 func (c *Payq) submit(ps []payq.Payment, ids IDs, from int) error {
 	if len(ps) == 1 {
-		c.setIDAndGroup(&ps[0], ids, from)
+		c.setFields(&ps[0], ids, from)
 		return c.Queue.Submit(context.Background(), ps[0])
 	}
 	ps = ps[:min(len(ps), ids.Len()-from)]
 	for i := range ps {
-		c.setIDAndGroup(&ps[i], ids, from+i)
+		c.setFields(&ps[i], ids, from+i)
 	}
 	return c.Queue.SubmitBatch(context.Background(), ps)
 }
