@@ -71,6 +71,24 @@ define build_at
 )
 endef
 
+# $(call beside_release,BINARY) gives the flags for one round. The binary starts the release's for
+# the trials that it compares with it. The benchmarks that have big fixtures are left to with_fixtures.
+beside_release = -release "$(out)/$(1)-release.test" -test.cpu $$cpu -test.skip 'PeakMemory|PostgresCrowd|PostgresList'
+
+# $(call selects,PATTERN,NAMES) succeeds if the pattern selects one of these top-level benchmarks.
+selects = grep -qE "$$(sed 's,/[^|]*,,g' <<<'$(1)')" <<<"$(2)"
+
+# $(call with_fixtures,BINARY,NAMES) runs all the rounds of each benchmark in one process, which builds its fixture once.
+define with_fixtures
+for name in $(2); do
+	$(call selects,$(or $(BENCH),.),Benchmark$$name) || continue
+	for cpu in $(cpus); do
+		echo "$$name, -cpu $$cpu" >&2
+		"$(out)/$(1).test" -test.bench $$name $(one_trial) -test.cpu $$cpu -test.count $(COUNT) $(call keep,$(1))
+	done
+done
+endef
+
 # $(call tables,NAME) calls benchstat for each benchmark apart, so that its first case is the base.
 define tables
 for name in $$(sed -n 's|^Benchmark\([^/]*\)/.*|\1|p' "$(out)/$(1).txt" | awk '!seen[$$0]++'); do
@@ -83,7 +101,8 @@ endef
 bench:
 	$(call build,.,bench)
 	$(call build_at,.,bench-release,$(RELEASE))
-	$(call rounds,$(call once,bench,.) -release "$(out)/bench-release.test" -test.cpu $$cpu $(call keep,bench))
+	$(call rounds,$(call once,bench,.) $(call beside_release,bench) $(call keep,bench))
+	$(call with_fixtures,bench,PeakMemory)
 	$(report) bench <"$(out)/bench.txt" | tee "$(out)/bench.md"
 	$(call tables,bench)
 
@@ -93,28 +112,25 @@ bench-peers:
 	$(call tables,peers)
 	$(report) $(if $(BENCH),,-chart "$(CHART)") peers <"$(out)/peers.txt" | tee "$(out)/peers.md"
 	$(if $(BENCH),exit)
-	(cd peers && "$(out)/peers.test" -test.run Money -test.timeout 5m -outcomes "$(out)/money.md")
+	(cd peers && "$(out)/peers.test" -test.run 'Money|Pebble' -test.timeout 5m -outcomes "$(out)/money.md")
 	cat "$(out)/money.md"
 
-# The crowd takes long to build, so one process runs all its rounds.
 bench-postgres:
 	$(call build,peers,postgres)
-	$(call rounds,(cd peers && $(call once,postgres,Postgres$$) -test.cpu $$cpu) $(call keep,postgres))
-	for cpu in $(if $(BENCH),,$(cpus)); do
-		echo "a million ids, -cpu $$cpu" >&2
-		(cd peers && $(call once,postgres,PostgresCrowd) -test.cpu $$cpu -test.count $(COUNT)) $(call keep,postgres)
-	done
+	$(call build_at,peers,postgres-release,$(RELEASE))
+	$(call rounds,(cd peers && $(call once,postgres,Postgres) $(call beside_release,postgres)) $(call keep,postgres))
+	$(call with_fixtures,postgres,PostgresCrowd PostgresList)
 	$(call tables,postgres)
 	$(report) postgres <"$(out)/postgres.txt" | tee "$(out)/postgres.md"
 
 # Both sides run the work tree's benchmarks, so only payq differs. BENCH may name
 # benchmarks of either module, and a module is built only if the pattern selects one of its own.
+bench-compare: pattern = $(or $(BENCH),Cycle//payq|Pipeline|Groups//groups)
 bench-compare:
-	pattern='$(or $(BENCH),Cycle//case=payq|Pipeline|Groups//groups)'
 	modules=
 	for module in . peers; do
 		names=$$(sed -n 's/^func \(Benchmark[[:alnum:]]*\).*/\1/p' $$module/*_test.go)
-		grep -qE "$$(sed 's,/[^|]*,,g' <<<"$$pattern")" <<<"$$names" || continue
+		$(call selects,$(pattern),$$names) || continue
 		modules+=" $$module"
 		$(call build_at,$$module,old-$${module/./core},$(OLD))
 		$(call build_at,$$module,new-$${module/./core},$(NEW))
@@ -122,7 +138,7 @@ bench-compare:
 	mkdir -p "$(out)"; : >"$(out)/old.txt"; : >"$(out)/new.txt"
 	trial() {
 		for module in $$modules; do
-			(cd $$module && "$(out)/$$1-$${module/./core}.test" -test.bench "$$pattern" -test.cpu $$cpu $(one_trial)) $(call keep,$$1)
+			(cd $$module && "$(out)/$$1-$${module/./core}.test" -test.bench '$(pattern)' -test.cpu $$cpu $(one_trial)) $(call keep,$$1)
 		done
 	}
 	$(call rounds,if ((round % 2)); then trial old; trial new; else trial new; trial old; fi)

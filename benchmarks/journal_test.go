@@ -23,11 +23,13 @@ func BenchmarkJournal(b *testing.B) {
 		{"batches", 200_000, 1, 100},
 	} {
 		load.Case(b, w.name, "bare-sync", bareSyncs)
-		load.Case(b, w.name, "payq", func(b *testing.B) load.Sample {
-			c := cycles(w.goroutines, w.batch)
-			c.Count = load.Size(w.count)
-			return c.Run(b, load.OnJournal(b, b.TempDir()))
-		})
+		c := cycles(w.goroutines, w.batch)
+		c.Count = load.Size(w.count)
+		run := load.Case
+		if w.goroutines == 1 && w.batch == 1 {
+			run = load.CaseAndRelease
+		}
+		run(b, w.name, "payq", func(b *testing.B) load.Sample { return c.Run(b, load.OnJournal(b, b.TempDir())) })
 	}
 }
 
@@ -57,7 +59,7 @@ func BenchmarkReopen(b *testing.B) {
 			q.Body = load.Body
 			return load.Timed("payment", n, func() { require.NoError(b, q.Submit(ids, 1)) })
 		})
-		load.Case(b, payments.name, "reopen", func(b *testing.B) load.Sample {
+		load.CaseAndRelease(b, payments.name, "reopen", func(b *testing.B) load.Sample {
 			dir := b.TempDir()
 			fillJournal(b, dir, n)
 			debug.FreeOSMemory() // or the reopening would reuse the pages of the filling

@@ -57,6 +57,12 @@ func (db database) count(tb testing.TB, rows string) (n int) {
 	return n
 }
 
+// walPosition returns the number of bytes that the whole server has ever put in its write-ahead log.
+func (db database) walPosition(tb testing.TB) (bytes int64) {
+	require.NoError(tb, db.pool.QueryRow(context.Background(), "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint").Scan(&bytes))
+	return bytes
+}
+
 // writeLedger writes a payment into the ledger.
 func (db database) writeLedger(ctx context.Context, tx pgx.Tx, id string, amount int64) error {
 	_, err := tx.Exec(ctx, "INSERT INTO "+db.schema+".ledger VALUES ($1, $2)", id, amount)

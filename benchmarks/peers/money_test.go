@@ -39,7 +39,7 @@ type subjectQueue struct {
 	name string
 	// setUp makes empty storage. It returns a way to start the queue on it, and the database if it has one.
 	setUp func(t *testing.T) (start func() probe, ledger *database)
-	// want is payq's promise. A peer's outcome is only reported.
+	// want is set for the queues that this repository implements. Another's outcome is only reported.
 	want []string
 }
 

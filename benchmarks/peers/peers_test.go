@@ -1,12 +1,10 @@
 package peers
 
 import (
-	"context"
 	"log"
 	"testing"
 
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/benchmarks/internal/load"
@@ -73,6 +71,7 @@ func BenchmarkMemory(b *testing.B) {
 func BenchmarkDisk(b *testing.B) {
 	contenders := []contender{
 		{"payq", 100_000, 500_000, func(b *testing.B) load.Contender { return load.OnJournal(b, b.TempDir()) }},
+		{"pebble", 100_000, 500_000, func(b *testing.B) load.Contender { return adapted{newPebbleAdapter(b, b.TempDir(), longLease)} }},
 		{"jetstream", 2000, 5000, func(b *testing.B) load.Contender {
 			return adapted{openJetStream(b, b.TempDir(), jetstream.FileStorage, longLease)}
 		}},
@@ -93,80 +92,4 @@ func BenchmarkDisk(b *testing.B) {
 		load.Case(b, w.name, "river", func(b *testing.B) load.Sample { return runRiver(b, produce, riverManyWorkers) })
 		load.Case(b, w.name, "payq-postgres", func(b *testing.B) load.Sample { return runPayq(b, produce) })
 	}
-}
-
-func jobs(count, producers, batch int) load.Jobs {
-	return load.Jobs{Count: load.Size(count), Producers: producers, Batch: batch, WarmUp: load.Size(count / 10)}
-}
-
-// runRiver runs a handler that does nothing, and checks that every completion reached the database.
-func runRiver(b *testing.B, w load.Jobs, workers int) load.Sample {
-	db := newDatabase(b)
-	sample := w.Run(b, openRiver(b, db, workers, func(context.Context, *riverJob) error { return nil }))
-	require.Equal(b, w.WarmUp+w.Count, db.count(b, "river_job WHERE state = 'completed'"))
-	return sample
-}
-
-// runPayq has a consumer for each producer: in worker.Run, or with batches in a loop of the batch calls.
-func runPayq(b *testing.B, w load.Jobs) load.Sample {
-	q := openPayq(b, newDatabase(b))
-	var service load.JobRunner = load.Consumers{Contender: q, Goroutines: w.Producers, Batch: w.Batch}
-	if w.Batch == 1 {
-		service = load.Worker{Payq: q.Payq, Concurrency: w.Producers, Handler: load.DoNothing}
-	}
-	sample := w.Run(b, service)
-	require.Equal(b, w.WarmUp+w.Count, load.MustStats(b, q.Queue).Remembered)
-	return sample
-}
-
-// BenchmarkPostgres sets payq beside River on one server.
-func BenchmarkPostgres(b *testing.B) {
-	const workers = 16
-	singles, batches, booked := jobs(6000, workers, 1), jobs(40_000, 4, 100), jobs(4000, workers, 1)
-	load.Case(b, "16-workers", "river", func(b *testing.B) load.Sample { return runRiver(b, singles, workers) })
-	load.Case(b, "16-workers", "payq", func(b *testing.B) load.Sample { return runPayq(b, singles) })
-	load.Case(b, "batches", "river", func(b *testing.B) load.Sample { return runRiver(b, batches, riverManyWorkers) })
-	load.Case(b, "batches", "payq", func(b *testing.B) load.Sample { return runPayq(b, batches) })
-
-	withLedger := func(name string, open func(*testing.B, database) load.JobRunner) {
-		load.Case(b, "transactional", name, func(b *testing.B) load.Sample {
-			db := newDatabase(b)
-			sample := booked.Run(b, open(b, db))
-			require.Equal(b, booked.WarmUp+booked.Count, db.count(b, "ledger"))
-			return sample
-		})
-	}
-	withLedger("river", func(b *testing.B, db database) load.JobRunner {
-		return openRiver(b, db, workers, db.writeLedgerAndComplete)
-	})
-	withLedger("payq", func(b *testing.B, db database) load.JobRunner {
-		q := openPayq(b, db)
-		return load.Worker{Payq: q.Payq, Concurrency: workers, Handler: q.writeLedgerAndAck()}
-	})
-}
-
-// BenchmarkPostgresCrowd times a receive beside 1,000,000 remembered ids and
-// 100,000 blocked payments, and in an empty schema. The crowd is built once, so
-// each trial reports both figures, from turns that it takes on the two queues.
-func BenchmarkPostgresCrowd(b *testing.B) {
-	empty, crowded := openPayq(b, newDatabase(b)), openPayq(b, newDatabase(b))
-	defer load.MustClose(b, empty)
-	defer load.MustClose(b, crowded)
-	next := load.Size(1e6)
-	load.FinishIDs(b, crowded, next)
-	load.AddBlocked(b, crowded.Queue, load.Size(100_000))
-
-	const turns, perTurn = 5, 100
-	load.Case(b, "1-goroutine", "payq", func(b *testing.B) load.Sample {
-		empty.db.vacuum(b)
-		crowded.db.vacuum(b)
-		sample := load.Sample{}
-		for range turns {
-			ids := load.NewIDs(next, load.Size(perTurn))
-			next += ids.Len()
-			sample["empty-ns/receive"] += load.TimeReceives(b, empty.Payq, ids, perTurn)["ns/receive"] / turns
-			sample["crowded-ns/receive"] += load.TimeReceives(b, crowded.Payq, ids, perTurn)["ns/receive"] / turns
-		}
-		return sample
-	})
 }

@@ -38,6 +38,9 @@ var subjects = []subjectQueue{
 	{name: "JetStream, file", setUp: inDir(func(t *testing.T, dir string) probe {
 		return jetStreamProbe{openJetStream(t, dir, jetstream.FileStorage, shortLease)}
 	})},
+	{name: "A queue on Pebble", setUp: inDir(func(t *testing.T, dir string) probe {
+		return pebbleProbe{newPebbleAdapter(t, dir, shortLease)}
+	}), want: []string{refused, refused, refused}},
 	{name: "goqite", setUp: inDir(func(t *testing.T, dir string) probe { return goqiteProbe{openGoqite(t, dir, shortLease)} })},
 	{name: "River", setUp: inDatabase(newRiverProbe)},
 }
@@ -71,7 +74,11 @@ type payqProbe struct {
 }
 
 func (p payqProbe) submit(t *testing.T) bool {
-	err := p.Submit(t.Context(), payq.Payment{ID: paymentID, Amount: load.Amount})
+	return wasNew(t, p.Submit(t.Context(), payq.Payment{ID: paymentID, Amount: load.Amount}))
+}
+
+// wasNew tells a submit that was accepted from one that was a duplicate. Any other result fails the test.
+func wasNew(t *testing.T, err error) bool {
 	if !errors.Is(err, payq.ErrDuplicate) {
 		require.NoError(t, err)
 	}
@@ -143,6 +150,15 @@ func (p jetStreamProbe) receive(t *testing.T) func() error {
 		return nil
 	}
 	return func() error { return m.DoubleAck(t.Context()) }
+}
+
+type pebbleProbe struct{ pebbleAdapter }
+
+func (p pebbleProbe) submit(t *testing.T) bool { return wasNew(t, p.send(load.IDs(paymentID))) }
+
+func (p pebbleProbe) receive(t *testing.T) func() error {
+	deliveries := mustReceive(t, p.pebbleAdapter, 1)
+	return func() error { return p.ack(deliveries) }
 }
 
 type goqiteProbe struct{ goqiteQueue }

@@ -15,10 +15,11 @@ import (
 
 var releaseBinary = flag.String("release", "", "a `binary` of these same benchmarks, built against the last release of payq")
 
-// CaseAndRelease is like Case, but first runs the same trial on the last release
+// CaseAndRelease is like Case, but then runs the same trial on the last release
 // of payq, as the case "release". One program can't link two versions of a module,
 // so that trial runs in the binary that the -release flag names. Without the flag it is left out.
 func CaseAndRelease(b *testing.B, load, name string, trial func(b *testing.B) Sample) {
+	Case(b, load, name, trial)
 	if *releaseBinary != "" {
 		pattern := fmt.Sprintf("^%s$/^load=%s$/^case=%s$", b.Name(), regexp.QuoteMeta(load), regexp.QuoteMeta(name))
 		Case(b, load, "release", func(b *testing.B) Sample {
@@ -28,7 +29,6 @@ func CaseAndRelease(b *testing.B, load, name string, trial func(b *testing.B) Sa
 			return parseSample(b, string(output))
 		})
 	}
-	Case(b, load, name, trial)
 }
 
 // resultLine matches a benchmark's name and iteration count, and captures its values and units.

@@ -53,6 +53,12 @@ func TestTheJournalIsSetAgainstTheFastestPeer(t *testing.T) {
 	assert.Contains(t, out, "| goqite, SQLite |  | 8,330,000 |")
 }
 
+func TestAFigureCanBeComparedWithAnotherOfItsOwnTrial(t *testing.T) {
+	out := reportOf(t, "bench", "BenchmarkPeakMemory/load=10M-ids/case=payq 1 2097152 live-B 3145728 opening-B 4194304 compacting-B\n")
+	assert.Contains(t, out, "| 3 MiB | 2 MiB | **1.5×** cost (1.5–1.5) | ≤ 1.6 | yes |")
+	assert.Contains(t, out, "| 4 MiB | 2 MiB | **2×** cost (2–2) | ≤ 1.6 | **no** |")
+}
+
 func TestEachCPUCountHasItsOwnTable(t *testing.T) {
 	out := reportOf(t, "bench", rounds("Heap/load=1M-ids/case=payq-16", "B/id", 50)+rounds("Heap/load=1M-ids/case=payq", "B/id", 40))
 	assert.Regexp(t, `(?s)GOMAXPROCS 1,.*40 B.*GOMAXPROCS 16,.*50 B`, out)
@@ -89,7 +95,7 @@ func TestTheChartHasABarInProportionForEachContender(t *testing.T) {
 	}
 	require.NoError(t, xml.Unmarshal(data, &svg))
 	bars := svg.Rects[1:] // after the background
-	require.Len(t, bars, 2*4+2*5)
+	require.Len(t, bars, 2*4+2*6)
 	assert.Equal(t, fmt.Sprint(longestBar), bars[0].Width)
 	assert.Equal(t, fmt.Sprint(longestBar/5), bars[1].Width)
 }

@@ -157,6 +157,8 @@ func withUnit(v float64, unit string) string {
 	switch {
 	case strings.HasPrefix(unit, "B/"):
 		return threeDigits(v) + " B"
+	case strings.HasSuffix(unit, "-B"):
+		return threeDigits(v/(1<<20)) + " MiB"
 	case !strings.Contains(unit, "sec"):
 		return threeDigits(v)
 	case v < 1e-6:

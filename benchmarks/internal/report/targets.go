@@ -15,11 +15,18 @@ func versus(label string, g goal, ours figure, contenders ...string) target {
 	return t
 }
 
+// versusUnit returns a target that compares our figure with another that the same trial reports.
+func versusUnit(label string, g goal, ours figure, unit string) target {
+	other := ours
+	other.unit = unit
+	return target{label, g, ours, []figure{other}}
+}
+
 var (
 	speedOnly = speed(0)
 	costOnly  = cost(0)
 
-	peersThatSync = []string{"jetstream", "goqite", "river"}
+	otherDurablePeers = []string{"jetstream", "goqite", "river"}
 )
 
 // suites holds every speed and memory target, by the command that measures it.
@@ -62,14 +69,17 @@ var suites = map[string][]target{
 		versus("Slowest call while leases expire, against the baseline", costOnly, figure{"Latency", "expiry", "payq", "max-sec"}, "baseline"),
 
 		versus("`worker.Run`, idle handler, against the bare cycle", speed(0.2), cycle("Worker", "16-goroutines", "worker"), "bare"),
-		{
-			"`worker.Run`, 1,000 handlers of 50 ms, against the ideal", speed(0.9), cycle("SlowHandlers", "1000-handlers", "worker"),
-			[]figure{{"SlowHandlers", "1000-handlers", "worker", "ideal-sec/cycle"}},
-		},
+		versusUnit("`worker.Run`, 1,000 handlers of 50 ms, against the ideal", speed(0.9), cycle("SlowHandlers", "1000-handlers", "worker"), "ideal-sec/cycle"),
 
 		versus("Journal, 1 goroutine, against a bare sync", speed(0.4), cycle("Journal", "1-goroutine", "payq"), "bare-sync"),
-		versus("Journal, 64 goroutines, against a bare sync", speed(6), cycle("Journal", "64-goroutines", "payq"), "bare-sync"),
+		versus("Journal, 64 goroutines, against a bare sync", speed(18), cycle("Journal", "64-goroutines", "payq"), "bare-sync"),
 		versus("Journal, batches of 100, against a bare sync", speed(20), cycle("Journal", "batches", "payq"), "bare-sync"),
+		versus("Journal, 1 goroutine, against the release", speed(1), cycle("Journal", "1-goroutine", "payq"), "release"),
+		versus("Journal, sustained batches on 4 goroutines, against the release", speed(1.5), cycle("Sustained", "batches", "payq"), "release"),
+		versus("Compactions during those batches", costOnly, figure{"Sustained", "batches", "payq", "compactions"}),
+		versusUnit("Peak memory while compacting 10,000,000 ids, against the live heap", cost(1.6), figure{"PeakMemory", "10M-ids", "payq", "compacting-B"}, "live-B"),
+		versusUnit("Peak memory while opening 10,000,000 ids, against the live heap", cost(1.6), figure{"PeakMemory", "10M-ids", "payq", "opening-B"}, "live-B"),
+		versus("Reopening 1,000,000, against the release", speed(1), figure{"Reopen", "1M", "reopen", "sec/payment"}, "release"),
 		versus("Reopening 1,000,000, against submitting in memory", cost(3), figure{"Reopen", "1M", "reopen", "sec/payment"}, "submit"),
 		{
 			"Reopening 1,000,000 against 100,000, per payment", cost(1.5), figure{"Reopen", "1M", "reopen", "sec/payment"},
@@ -81,18 +91,21 @@ var suites = map[string][]target{
 		versus("Memory, 8 goroutines, against `workqueue`", faster, cycle("Memory", "8-goroutines", "payq"), "workqueue"),
 		versus("Memory, 64 goroutines, against `workqueue`", faster, cycle("Memory", "64-goroutines", "payq"), "workqueue"),
 		versus("Memory, 4 producers and 4 consumers, against `workqueue`", faster, cycle("Memory", "4-and-4", "payq"), "workqueue"),
-		versus("Journal, 64 goroutines, against the best peer", speed(15), cycle("Disk", "64-goroutines", "payq"), peersThatSync...),
-		versus("Journal, batches of 100, against the best peer", speed(25), cycle("Disk", "batches", "payq"), peersThatSync...),
+		versus("Journal, 64 goroutines, against the queue on Pebble", faster, cycle("Disk", "64-goroutines", "payq"), "pebble"),
+		versus("Journal, batches of 100, against the queue on Pebble", faster, cycle("Disk", "batches", "payq"), "pebble"),
+		versus("Journal, 64 goroutines, against the best other peer", speed(15), cycle("Disk", "64-goroutines", "payq"), otherDurablePeers...),
+		versus("Journal, batches of 100, against the best other peer", speed(25), cycle("Disk", "batches", "payq"), otherDurablePeers...),
 	},
 	"postgres": {
-		versus("One at a time, 16 workers, against River", speed(1.5), cycle("Postgres", "16-workers", "payq"), "river"),
-		versus("Batches of 100, against River", speed(2), cycle("Postgres", "batches", "payq"), "river"),
-		versus("`Transactional`, against River's `JobCompleteTx`", speed(2), cycle("Postgres", "transactional", "payq"), "river"),
-		{
-			"Receive beside 1,000,000 ids and 100,000 blocked, against none", cost(1.5),
-			figure{"PostgresCrowd", "1-goroutine", "payq", "crowded-sec/receive"},
-			[]figure{{"PostgresCrowd", "1-goroutine", "payq", "empty-sec/receive"}},
-		},
+		versus("One at a time, 16 workers, against River", speed(3.5), cycle("Postgres", "16-workers", "payq"), "river"),
+		versus("Batches of 100, against River", speed(3), cycle("Postgres", "batches", "payq"), "river"),
+		versus("`Transactional`, against River's `JobCompleteTx`", speed(3.5), cycle("Postgres", "transactional", "payq"), "river"),
+		versus("WAL bytes for a cycle with a 1,500-byte body, against the release", cost(0.65), figure{"PostgresWAL", "16-goroutines", "payq", "B/cycle"}, "release"),
+		versus("The same in batches of 100", cost(0.65), figure{"PostgresWAL", "batches", "payq", "B/cycle"}, "release"),
+		versusUnit("Receive beside 1,000,000 ids and 100,000 blocked, against none", cost(1.5),
+			figure{"PostgresCrowd", "1-goroutine", "payq", "crowded-sec/receive"}, "empty-sec/receive"),
+		versusUnit("First page of `List` after a lease lapsed, backlog of 1,000,000 against 1,000", cost(3),
+			figure{"PostgresList", "1-goroutine", "payq", "long-sec/list"}, "short-sec/list"),
 	},
 }
 
@@ -123,7 +136,7 @@ var categories = []category{
 		loads: []named{{"64-goroutines", "64 goroutines"}, {"batches", "batches of 100"}},
 		contenders: []named{
 			{"payq", "payq, journal"}, {"payq-postgres", "payq, PostgreSQL"}, {"river", "River, PostgreSQL"},
-			{"jetstream", "JetStream, file"}, {"goqite", "goqite, SQLite"},
+			{"pebble", "a queue on Pebble"}, {"jetstream", "JetStream, file"}, {"goqite", "goqite, SQLite"},
 		},
 		charted: [2]string{"64-goroutines", "batches"},
 	},

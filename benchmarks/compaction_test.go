@@ -1,0 +1,143 @@
+package benchmarks
+
+import (
+	"os"
+	"runtime/debug"
+	"runtime/metrics"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq/benchmarks/internal/load"
+)
+
+// BenchmarkSustained times batches on a journal for long enough that it compacts several times.
+func BenchmarkSustained(b *testing.B) {
+	load.CaseAndRelease(b, "batches", "payq", func(b *testing.B) load.Sample {
+		w, compactions := cycles(4, 100), compactionCounter{dir: b.TempDir()}
+		w.Count = load.Size(1_500_000)
+		q := load.OnJournal(b, compactions.dir)
+		var sample load.Sample
+		pollDuring(20*time.Millisecond, compactions.poll, func() { sample = w.Run(b, q) })
+		sample["compactions"] = float64(compactions.count.Load())
+		if !testing.Short() {
+			require.GreaterOrEqual(b, sample["compactions"], 3.0, "the trial is too short to compact several times")
+		}
+		return sample
+	})
+}
+
+// BenchmarkPeakMemory measures the process's peak memory while it opens a journal of
+// 10,000,000 remembered ids, and then while that journal compacts. All trials share
+// one journal, because it takes long to build.
+func BenchmarkPeakMemory(b *testing.B) {
+	dir, finished := b.TempDir(), load.Size(10*million)
+	filler := load.OnJournal(b, dir)
+	load.FinishIDs(b, filler, finished)
+	load.MustClose(b, filler)
+	filler = load.Payq{} // or the closed queue would count as live heap
+
+	previous := debug.SetGCPercent(25)
+	defer debug.SetGCPercent(previous)
+	load.Case(b, "10M-ids", "payq", func(b *testing.B) load.Sample {
+		var q load.Payq
+		opening := peakMemory(func() { q = load.OnJournal(b, dir) })
+		defer load.MustClose(b, q)
+		require.Equal(b, finished, load.MustStats(b, q.Queue).Remembered)
+		// The smaller of two readings, so that a compaction that happens to run can't flatter the ratio.
+		live := liveHeapBytes()
+		compacting := peakMemory(func() { finished += cycleUntilCompacted(b, q, dir, finished) })
+		live = min(live, liveHeapBytes())
+		return load.Sample{"opening-B": opening, "compacting-B": compacting, "live-B": live}
+	})
+}
+
+// cycleUntilCompacted passes new payments through q until its journal has compacted, and returns
+// how many that took. Their bodies are large, so that they fill the log but add few ids.
+func cycleUntilCompacted(b *testing.B, q load.Payq, dir string, firstID int) (n int) {
+	const batch = 16
+	q.Body = strings.Repeat(load.Body, 128)
+	compactions := compactionCounter{dir: dir}
+	var received load.Checksum
+	pollDuring(5*time.Millisecond, compactions.poll, func() {
+		received = load.Parallel(b, q, 1, func(int) (sum load.Checksum, err error) {
+			for ; compactions.count.Load() == 0; n += batch {
+				part, err := q.Cycle(load.NewIDs(firstID+n, batch), batch)
+				if err != nil {
+					return 0, err
+				}
+				sum += part
+			}
+			return sum, nil
+		})
+	})
+	load.Verify(b, load.NewIDs(firstID, n), received)
+	return n
+}
+
+// A compactionCounter detects compactions from outside the queue, whatever the journal's
+// format: only a compaction makes the directory shrink by more than two log segments.
+type compactionCounter struct {
+	dir       string
+	peak      int64 // The directory's greatest size since the last compaction.
+	shrinking bool  // The last compaction may still be deleting its files.
+	count     atomic.Int64
+}
+
+func (c *compactionCounter) poll() {
+	const twoSegments = 16 << 20
+	entries, err := os.ReadDir(c.dir)
+	if err != nil {
+		return // The next poll tries again, and a trial that counts too few fails.
+	}
+	var size int64
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil { // A file can be deleted after it was listed.
+			size += info.Size()
+		}
+	}
+	switch {
+	case size >= c.peak:
+		c.peak, c.shrinking = size, false
+	case c.shrinking:
+		c.peak = size
+	case size < c.peak-twoSegments:
+		c.peak, c.shrinking = size, true
+		c.count.Add(1)
+	}
+}
+
+// peakMemory returns the most bytes that the Go runtime held from the operating system during work.
+func peakMemory(work func()) (peak float64) {
+	debug.FreeOSMemory()
+	samples := []metrics.Sample{{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
+	pollDuring(time.Millisecond, func() {
+		metrics.Read(samples)
+		peak = max(peak, float64(samples[0].Value.Uint64()-samples[1].Value.Uint64()))
+	}, work)
+	return peak
+}
+
+// pollDuring calls poll on another goroutine at every interval while work runs, and once more at its end.
+func pollDuring(interval time.Duration, poll, work func()) {
+	done := make(chan struct{})
+	var poller sync.WaitGroup
+	poller.Go(func() {
+		for ticks := time.Tick(interval); ; {
+			select {
+			case <-ticks:
+				poll()
+			case <-done:
+				poll()
+				return
+			}
+		}
+	})
+	defer poller.Wait()
+	defer close(done)
+	work()
+}
