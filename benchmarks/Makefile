@@ -35,8 +35,8 @@ one_trial = -test.run '^$$' -test.benchtime 1x -test.timeout 30m $(FLAGS)
 # $(call once,BINARY,PATTERN) runs each matching case one time.
 once = "$(out)/$(1).test" -test.bench '$(or $(BENCH),$(2))' $(one_trial)
 
-# $(call rounds,COMMAND) repeats a command for each CPU count. A round runs every
-# contender once, where -count would run all of one before the next.
+# $(call rounds,COMMAND) runs a command once for each round and CPU count. So the contenders
+# take turns, whereas -count would run all the trials of one before those of the next.
 define rounds
 for ((round = 1; round <= $(COUNT); round++)); do
 	for cpu in $(cpus); do
@@ -89,7 +89,7 @@ for name in $(2); do
 done
 endef
 
-# $(call tables,NAME) calls benchstat for each benchmark apart, so that its first case is the base.
+# $(call tables,NAME) calls benchstat separately for each benchmark, so that its first case is the base of the comparison.
 define tables
 for name in $$(sed -n 's|^Benchmark\([^/]*\)/.*|\1|p' "$(out)/$(1).txt" | awk '!seen[$$0]++'); do
 	echo; echo "== $$name"

@@ -2,6 +2,7 @@ package benchmarks
 
 import (
 	"os"
+	"path/filepath"
 	"runtime/debug"
 	"runtime/metrics"
 	"strings"
@@ -140,4 +141,16 @@ func pollDuring(interval time.Duration, poll, work func()) {
 	defer poller.Wait()
 	defer close(done)
 	work()
+}
+
+func TestACompactionIsCountedOnceHoweverManyFilesItDeletes(t *testing.T) {
+	c := compactionCounter{dir: t.TempDir()}
+	file, err := os.Create(filepath.Join(c.dir, "log"))
+	require.NoError(t, err)
+	defer load.MustClose(t, file)
+	for _, step := range []struct{ mib, want int64 }{{40, 0}, {32, 0}, {90, 0}, {60, 1}, {10, 1}, {50, 1}, {20, 2}} {
+		require.NoError(t, file.Truncate(step.mib<<20))
+		c.poll()
+		require.Equal(t, step.want, c.count.Load(), "at %d MiB", step.mib)
+	}
 }

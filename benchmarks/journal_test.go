@@ -11,7 +11,7 @@ import (
 	"github.com/payq/payq/benchmarks/internal/load"
 )
 
-// BenchmarkJournal sets cycles on a journal beside a bare loop of write and sync.
+// BenchmarkJournal compares cycles on a journal with a bare loop of write and sync.
 // Each load has a bare loop of its own, just before it, because a disk's speed drifts.
 func BenchmarkJournal(b *testing.B) {
 	for _, w := range []struct {
@@ -48,8 +48,8 @@ func bareSyncs(b *testing.B) load.Sample {
 	})
 }
 
-// BenchmarkReopen sets opening a journal of unfinished payments, from the page
-// cache, beside submitting them one by one to a queue in memory.
+// BenchmarkReopen compares opening a journal of unfinished payments, from the page
+// cache, with submitting them one by one to a queue in memory.
 func BenchmarkReopen(b *testing.B) {
 	for _, payments := range []size{{"100k", 100_000}, {"1M", million}} {
 		n := load.Size(payments.n)

@@ -31,14 +31,21 @@ func duringGrowth[R any](b *testing.B, open func(*testing.B, ...payq.ReceiveOpti
 }
 
 func duringExpiry[R any](b *testing.B, open func(*testing.B, ...payq.ReceiveOption) calls[R]) load.Sample {
-	// A trial counts only if the leases were all still live when it began. On a
-	// busy machine that can take another try, with more time to set up.
-	for setUpTime := 500 * time.Millisecond; setUpTime < 10*time.Second; setUpTime *= 2 {
-		if sample, inTime := expireAfter(b, open(b), setUpTime); inTime {
+	return retryUntilInTime(b, 500*time.Millisecond, func(setUpTime time.Duration) (load.Sample, bool) {
+		return expireAfter(b, open(b), setUpTime)
+	})
+}
+
+// retryUntilInTime runs a trial whose set-up must end before a time that is chosen at its start.
+// If a busy machine made the set-up late, it runs the trial again with twice as long.
+func retryUntilInTime(b *testing.B, setUpTime time.Duration, trial func(time.Duration) (sample load.Sample, inTime bool)) load.Sample {
+	for ; setUpTime < 20*time.Second; setUpTime *= 2 {
+		sample, inTime := trial(setUpTime)
+		if inTime {
 			return sample
 		}
 	}
-	b.Fatal("the machine is too busy to start the calls before the leases expire")
+	b.Fatal("the machine is too busy to set the trial up in time")
 	return nil
 }
 
@@ -118,4 +125,41 @@ func (q calls[R]) cycle(ids load.IDs, durations []time.Duration) (sum load.Check
 		sum += load.ChecksumOf(d.id)
 	}
 	return sum, nil
+}
+
+// BenchmarkDue measures how late the first delivery is when a million delayed payments fall
+// due at one instant while a receiver waits. A few have a high priority, and one of those must come first.
+func BenchmarkDue(b *testing.B) {
+	for _, shards := range []size{{"default", 0}, {"1024", 1024}} {
+		load.Case(b, "1M-delayed", shards.name, func(b *testing.B) load.Sample {
+			return retryUntilInTime(b, time.Duration(load.Size(1500))*time.Millisecond, func(setUpTime time.Duration) (load.Sample, bool) {
+				return fallDueAfter(b, load.InMemory(b, payq.Config{Shards: shards.n}), setUpTime)
+			})
+		})
+	}
+}
+
+func fallDueAfter(b *testing.B, q load.Payq, setUpTime time.Duration) (sample load.Sample, inTime bool) {
+	defer load.MustClose(b, q)
+	const highPriorityPayments = 5
+	ctx, cancel := context.WithTimeout(context.Background(), load.Timeout)
+	defer cancel()
+	ids, due := load.NewIDs(0, load.Size(million)), time.Now().Add(setUpTime)
+	for i := range ids.Len() {
+		// Each is submitted alone, so that its due time is off by only a fraction of a microsecond.
+		p := payq.Payment{ID: ids.At(i), Amount: load.Amount, Delay: max(time.Until(due), 0)}
+		if (i+1)%(ids.Len()/highPriorityPayments) == 0 {
+			p.Priority = payq.PriorityHigh
+		}
+		require.NoError(b, q.Queue.Submit(ctx, p))
+	}
+	runtime.GC()
+	if time.Until(due) < time.Millisecond {
+		return nil, false
+	}
+	m, err := q.Queue.Receive(ctx)
+	late := time.Since(due)
+	require.NoError(b, err)
+	require.Equal(b, payq.PriorityHigh, m.Priority)
+	return load.Sample{"late-ms": late.Seconds() * 1000}, true
 }

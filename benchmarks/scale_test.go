@@ -18,7 +18,7 @@ type size struct {
 	n    int
 }
 
-// BenchmarkGroups sets a cycle over 1,000 groups beside a plain one.
+// BenchmarkGroups compares a cycle over 1,000 groups with a plain one.
 func BenchmarkGroups(b *testing.B) {
 	for _, g := range []size{{"1-goroutine", 1}, {"8-goroutines", 8}} {
 		w := cycles(g.n, 1)
@@ -93,10 +93,11 @@ func BenchmarkStats(b *testing.B) {
 	}
 }
 
-// BenchmarkHeap weighs a queue that has finished a million payments. Each id is
+// BenchmarkHeap measures the live heap of a queue that has finished a million payments. Each id is
 // a string of its own, as it would be from a request, so keeping it counts.
 func BenchmarkHeap(b *testing.B) {
-	weigh := func(b *testing.B, q load.Contender) load.Sample {
+	load.Case(b, "1M-ids", "payq", func(b *testing.B) load.Sample {
+		q := newPayq(b)
 		defer load.MustClose(b, q)
 		ids := load.NewIDs(0, load.Size(million))
 		before := liveHeapBytes()
@@ -113,9 +114,7 @@ func BenchmarkHeap(b *testing.B) {
 		grown := liveHeapBytes() - before
 		load.Verify(b, ids, received)
 		return load.Sample{"B/id": grown / float64(ids.Len())}
-	}
-	load.Case(b, "1M-ids", "baseline", func(b *testing.B) load.Sample { return weigh(b, load.NewBaseline(b)) })
-	load.Case(b, "1M-ids", "payq", func(b *testing.B) load.Sample { return weigh(b, newPayq(b)) })
+	})
 }
 
 func liveHeapBytes() float64 {

@@ -9,7 +9,7 @@ import (
 	"github.com/payq/payq/benchmarks/internal/load"
 )
 
-// BenchmarkWorker sets worker.Run, with a handler that does nothing, beside as
+// BenchmarkWorker compares worker.Run, with a handler that does nothing, with as
 // many goroutines in the bare cycle. The submits are timed on both sides.
 func BenchmarkWorker(b *testing.B) {
 	const concurrency = 16

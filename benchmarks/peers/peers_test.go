@@ -47,7 +47,7 @@ func BenchmarkMemory(b *testing.B) {
 		}},
 		{"workqueue", 1e6, 1e6, func(*testing.B) load.Contender { return adapted{newWorkQueue()} }},
 		{"channel", 1e6, 1e6, func(*testing.B) load.Contender { return adapted{newChannel()} }},
-		{"jetstream", 15_000, 50_000, func(b *testing.B) load.Contender {
+		{"jetstream", 8000, 30_000, func(b *testing.B) load.Contender {
 			return adapted{openJetStream(b, b.TempDir(), jetstream.MemoryStorage, longLease)}
 		}},
 	}
@@ -71,18 +71,18 @@ func BenchmarkMemory(b *testing.B) {
 func BenchmarkDisk(b *testing.B) {
 	contenders := []contender{
 		{"payq", 100_000, 500_000, func(b *testing.B) load.Contender { return load.OnJournal(b, b.TempDir()) }},
-		{"pebble", 100_000, 500_000, func(b *testing.B) load.Contender { return adapted{newPebbleAdapter(b, b.TempDir(), longLease)} }},
+		{"pebble", 50_000, 500_000, func(b *testing.B) load.Contender { return adapted{newPebbleAdapter(b, b.TempDir(), longLease)} }},
 		{"jetstream", 2000, 5000, func(b *testing.B) load.Contender {
 			return adapted{openJetStream(b, b.TempDir(), jetstream.FileStorage, longLease)}
 		}},
-		{"goqite", 1500, 10_000, func(b *testing.B) load.Contender { return adapted{openGoqite(b, b.TempDir(), longLease)} }},
+		{"goqite", 1000, 5000, func(b *testing.B) load.Contender { return adapted{openGoqite(b, b.TempDir(), longLease)} }},
 	}
 	for _, w := range []struct {
 		name                        string
 		goroutines, batch, onServer int
 	}{
-		{"64-goroutines", 64, 1, 6000},
-		{"batches", 8, 100, 30_000},
+		{"64-goroutines", 64, 1, 4000},
+		{"batches", 8, 100, 20_000},
 	} {
 		for _, c := range contenders {
 			c.cycles(b, w.name, w.goroutines, w.batch)

@@ -37,7 +37,7 @@ func runPayq(b *testing.B, w load.Jobs) load.Sample {
 	return sample
 }
 
-// BenchmarkPostgres sets payq beside River on one server.
+// BenchmarkPostgres compares payq with River on one server.
 func BenchmarkPostgres(b *testing.B) {
 	const workers = 16
 	singles, batches, booked := jobs(6000, workers, 1), jobs(40_000, 4, 100), jobs(4000, workers, 1)
@@ -130,6 +130,7 @@ func BenchmarkPostgresList(b *testing.B) {
 			return 0, q.Submit(ids.Share(i, producers), load.SetUpBatch)
 		})
 		q.db.vacuum(b)
+		timeFirstPage(b, q) // The first call also prepares its statements.
 		return q
 	}
 	short, long := withBacklog(1000), withBacklog(load.Size(1e6))

@@ -159,6 +159,8 @@ func withUnit(v float64, unit string) string {
 		return threeDigits(v) + " B"
 	case strings.HasSuffix(unit, "-B"):
 		return threeDigits(v/(1<<20)) + " MiB"
+	case strings.HasSuffix(unit, "-ms"):
+		return threeDigits(v) + " ms"
 	case !strings.Contains(unit, "sec"):
 		return threeDigits(v)
 	case v < 1e-6:

@@ -67,6 +67,8 @@ var suites = map[string][]target{
 		versus("p99.9 while leases expire, against the baseline", lower, figure{"Latency", "expiry", "payq", "p99.9-sec"}, "baseline"),
 		versus("Slowest call while ids grow, against the baseline", costOnly, figure{"Latency", "growth", "payq", "max-sec"}, "baseline"),
 		versus("Slowest call while leases expire, against the baseline", costOnly, figure{"Latency", "expiry", "payq", "max-sec"}, "baseline"),
+		versus("Lateness when 1,000,000 payments fall due at once", cost(100), figure{"Due", "1M-delayed", "default", "late-ms"}),
+		versus("The same with 1,024 shards", cost(100), figure{"Due", "1M-delayed", "1024", "late-ms"}),
 
 		versus("`worker.Run`, idle handler, against the bare cycle", speed(0.2), cycle("Worker", "16-goroutines", "worker"), "bare"),
 		versusUnit("`worker.Run`, 1,000 handlers of 50 ms, against the ideal", speed(0.9), cycle("SlowHandlers", "1000-handlers", "worker"), "ideal-sec/cycle"),
