@@ -40,7 +40,6 @@ func BenchmarkPeakMemory(b *testing.B) {
 	filler := load.OnJournal(b, dir)
 	load.FinishIDs(b, filler, finished)
 	load.MustClose(b, filler)
-	filler = load.Payq{} // or the closed queue would count as live heap
 
 	previous := debug.SetGCPercent(25)
 	defer debug.SetGCPercent(previous)
