@@ -2,7 +2,9 @@ package payq
 
 // This file holds the steps that keep a change safe, written once. Every verb that
 // changes something goes through them, except Submit, Receive and Ack. Those three are
-// on the path of every payment, so they take the same steps without closures.
+// on the path of every payment, so they take the same steps without closures. Two others
+// use a part: CancelGroup does its own locking, since it starts from a group and crosses
+// shards, and a renewal skips the wait for the sync, since it writes no record.
 
 import (
 	"cmp"

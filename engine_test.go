@@ -256,11 +256,13 @@ func TestHotStructuresKeepToCacheLines(t *testing.T) {
 	assert.Equal(t, 2*line, unsafe.Sizeof(entry{}))
 	assert.GreaterOrEqual(t, unsafe.Sizeof(cursor{})-unsafe.Sizeof(cursor{}.shard), line, "no two cursors share a line")
 	assert.Equal(t, line, unsafe.Sizeof(stripe{}))
-	assert.Equal(t, line, unsafe.Sizeof(member{}))
+	assert.Equal(t, 2*line, unsafe.Sizeof(optionalParts{}))
 	assert.Zero(t, uintptr(unsafe.Pointer(q.stripes[0]))%line)
 	for _, s := range q.shards {
-		assert.GreaterOrEqual(t, unsafe.Offsetof(s.mu)-unsafe.Offsetof(s.ids)-unsafe.Sizeof(s.ids), line, "what is read without the mutex shares no line with it")
+		assert.GreaterOrEqual(t, unsafe.Offsetof(s.mu)-unsafe.Offsetof(s.ids), line, "what is read without the mutex shares no line with it")
 		b := slab{}
-		assert.Zero(t, uintptr(unsafe.Pointer(b.alloc()))%line)
+		e := b.alloc()
+		assert.Zero(t, cpu.Address(e)%line)
+		assert.Zero(t, cpu.Address(b.optionalParts(e.slot))%line)
 	}
 }

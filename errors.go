@@ -56,7 +56,8 @@ func (e *BatchError) Error() string {
 		if err == nil {
 			continue
 		}
-		if refused++; refused == 1 {
+		refused++
+		if refused == 1 {
 			first = fmt.Sprintf("; item %d: %v", i, err)
 		}
 	}

@@ -115,7 +115,7 @@ func (q *Queue) awaitStripes() {
 // join adds a payment at the back of a group. It needs the stripe's mutex and the shard's.
 func (g *stripe) join(group string, h idset.Hash, s *shard, at slot) *member {
 	g.joined++
-	m := s.spareMembers.get()
+	m := &s.slab.optionalParts(at).member
 	m.shard, m.slot, m.hash, m.group, m.order = s, at, h, group, g.joined
 	link := g.find(group, h)
 	if head := *link; head != nil {
@@ -143,7 +143,7 @@ func (m *member) leave() (newHead *member) {
 		*g.find(m.group, m.hash) = newHead
 	}
 	m.previous.next, m.next.previous = m.next, m.previous
-	m.shard.spareMembers.put(m)
+	*m = member{}
 	return newHead
 }
 

@@ -50,7 +50,7 @@ func (s *shard) status(e *entry, now instant) Status {
 		State:       e.state,
 		Deliveries:  int(e.deliveries),
 		Delivered:   e.delivered,
-		SubmittedAt: c.Time(e.submittedAt),
+		SubmittedAt: e.submittedAt.Wall(),
 		Reason:      e.reason(),
 	}
 	e.payment(&status.Payment)

@@ -25,7 +25,9 @@ func (r Receipt) slot() slot { return slot(spec.Receipt(r).Place()) }
 // lease moves a ready entry to in flight, and adds its message to a receive that has
 // room for it. The caller converts the deadline to a time.Time, once for a whole batch.
 func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.Time) {
-	s.ids.Prefetch(e.hash) // for an ack that comes soon
+	if s.leasesAreShort() {
+		s.ids.Prefetch(e.hash) // for the ack
+	}
 	s.generation++
 	if e.deliveries < math.MaxInt32 {
 		e.deliveries++
@@ -35,7 +37,7 @@ func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.
 	e.payment(&m.Payment)
 	m.Receipt = Receipt(spec.NewReceipt(s.issuer, s.generation, uint64(s.number)<<placeSlotBits|uint64(e.slot)))
 	m.Deliveries, m.Redelivered = int(e.deliveries), e.delivered
-	m.SubmittedAt, m.Deadline = s.q.clock.Time(e.submittedAt), deadlineTime
+	m.SubmittedAt, m.Deadline = e.submittedAt.Wall(), deadlineTime
 	r.taken++
 	r.readyPosition = max(r.readyPosition, e.readyPosition())
 	r.firstDeadline = min(r.firstDeadline, deadline)
@@ -90,6 +92,9 @@ func (q *Queue) ack(id string, r Receipt, inBatch bool) (err error) {
 		now   instant
 	)
 	s.mu.Lock()
+	if !s.leasesAreShort() {
+		s.prefetchToFinish(r.slot())
+	}
 	// A payment with a group needs the group's stripe too. If the shard has to be
 	// unlocked to get that, the receipt is checked again. So from the last check to
 	// finish, the shard stays locked.

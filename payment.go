@@ -1,6 +1,7 @@
 package payq
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -41,11 +42,11 @@ type Payment struct {
 }
 
 // Validate returns the [ErrInvalid] that a submit of p would get, or nil.
-func (p Payment) Validate() error { return validate(&p) }
+func (p Payment) Validate() error { return cmp.Or(validateFields(&p), spec.CheckHeaders(p.Headers)) }
 
-// validate is on the path of every submit, so it calls a check only for a field that
-// is set and isn't plain ASCII.
-func validate(p *Payment) error {
+// validateFields checks all but the headers. It is on the path of every submit, so it
+// calls a check only for a field that is set and isn't plain ASCII.
+func validateFields(p *Payment) error {
 	var err error
 	if p.ID == "" || !spec.IsPlain(p.ID, spec.MaxNameBytes) {
 		err = spec.CheckName("ID", p.ID)
@@ -67,9 +68,6 @@ func validate(p *Payment) error {
 	}
 	if err == nil && p.Body != "" {
 		err = spec.CheckBody(p.Body)
-	}
-	if err == nil && p.Headers != nil {
-		err = spec.CheckHeaders(p.Headers)
 	}
 	return err
 }

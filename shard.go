@@ -3,7 +3,7 @@ package payq
 // The engine is in four files. This one holds a shard and the changes of a payment's
 // state. router.go picks shards, lease.go grants and ends leases, and sweeper.go
 // makes time pass. The exported verbs (submit.go, receive.go, settle.go, operate.go)
-// check their arguments, lock a shard, and call the methods here.
+// check their arguments, lock a shard (most through change.go), and call the methods here.
 //
 //	submit ─▶ blocked ─▶ delayed ─▶ ready ─▶ in flight ─▶ completed
 //	                        ▲         ▲       │     │
@@ -51,7 +51,6 @@ import (
 
 	"github.com/google/uuid"
 
-	"github.com/payq/payq/internal/cpu"
 	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/spec"
 )
@@ -75,8 +74,8 @@ type shard struct {
 	number uint32
 	issuer spec.Issuer // a random UUID that marks the receipts of this shard, in this Queue only
 	ids    idset.Set   // every unfinished and remembered id, compared whole; only Prefetch may skip the mutex
-	_      cpu.Pad
 
+	// Every payment writes these fields, and the end of ids, so they are kept together.
 	mu         sync.Mutex
 	ready      readyLists
 	newlyReady int32 // payments made ready in this hold of the mutex; unlock wakes a receiver for each
@@ -84,24 +83,23 @@ type shard struct {
 	turnTaken  [priorityCount]uint8 // payments leased in the shard's present turn
 	generation uint64               // of the latest lease
 	timersSet  uint64               // numbers the timers, to order those with equal times
+	finishes   uint64
 	counters   counters
-	slab       slab // stores the entries, which never move, and names each by a slot
 
 	// Each priority has its own heaps, so that after a mass expiry a receive can reach
 	// the most urgent payment without firing the timers of all the others.
 	leases, delays [priorityCount]timerHeap
-	due            instant
-	clockSkipped   time.Duration       // the sum of the clock's jumps by which the leases have been moved
-	timersOverdue  bool                // fireSomeTimers has left some timers that are due
-	advertised     [priorityCount]bool // a copy of the shard's bits in Queue.advertised
 
-	forgetAt     instant // no later than the first time at which an id is forgotten
-	finishes     uint64
-	idleCount    uint64 // how often the shard has run out of work
-	idleWanted   bool   // a WaitIdle sleeps until that happens again
-	spareExtras  spares[extras]
-	spareMembers spares[member]
-	record       []byte // scratch space for a journal record
+	// Most calls only read the fields from here to the start of slab.
+	due           instant
+	clockSkipped  time.Duration       // the sum of the clock's jumps by which the leases have been moved
+	timersOverdue bool                // fireSomeTimers has left some timers that are due
+	advertised    [priorityCount]bool // a copy of the shard's bits in Queue.advertised
+	idleWanted    bool                // a WaitIdle sleeps until that happens again
+	forgetAt      instant             // no later than the first time at which an id is forgotten
+	slab          slab                // stores the entries, which never move, and names each by a slot
+	idleCount     uint64              // how often the shard has run out of work
+	record        []byte              // scratch space for a journal record
 
 	// These don't need the mutex.
 	staleReceipts atomic.Uint64
@@ -317,7 +315,7 @@ func (s *shard) remove(e *entry, state State, forgetAt instant) (newHead *member
 		newHead = e.member.leave()
 	}
 	if e.extras != nil {
-		s.spareExtras.put(e.extras)
+		*e.extras = extras{}
 	}
 	s.slab.free(e) // zeroes the entry, so that no receipt matches it
 	if s.q.cfg.Capacity > 0 {

@@ -35,7 +35,30 @@ type page struct {
 type pageHeader struct {
 	free   uint64 // a bit for each free entry
 	number uint32
-	index  int32 // in slab.open
+	index  int32  // in slab.open
+	annex  *annex // nil until an entry of the page needs it
+}
+
+// An annex has room for the optional parts of each entry of a page, so that they need no
+// allocations of their own either. It is padded like a page.
+type annex struct {
+	_     [unsafe.Sizeof(entry{}) - allocatorHeaderBytes]byte
+	parts [pageEntries]optionalParts
+}
+
+type optionalParts struct {
+	member member
+	extras extras
+}
+
+// optionalParts returns the space for the optional parts of the entry in a slot. They
+// are zero until the entry points to them.
+func (b *slab) optionalParts(s slot) *optionalParts {
+	p := b.pages[s>>pageBits]
+	if p.annex == nil {
+		p.annex = new(annex)
+	}
+	return &p.annex.parts[s&pageEntries-1]
 }
 
 // each visits the entries in one state. The page may be nil.
@@ -50,12 +73,13 @@ func (p *page) each(state State, visit func(*entry)) {
 // A slab stores a shard's entries in pages, so that a payment needs no allocation of
 // its own. An entry never moves, and empty pages are left to the garbage collector.
 type slab struct {
-	open  []*page // those with a free entry; the last is filled first
-	used  int
-	pages []*page // by number; nil where given back
+	pages []*page // by number; nil where dropped
+	_     cpu.Pad // every call reads pages, and every payment writes what follows
 
-	vacant          []uint32 // numbers that are nil in pages
+	open            []*page // those with a free entry; the last is filled first
+	used            int
 	empty, maxEmpty int      // pages
+	vacant          []uint32 // numbers that are nil in pages
 }
 
 func (b *slab) at(s slot) *entry { return &b.pages[s>>pageBits].entries[s&pageEntries-1] }
@@ -73,7 +97,7 @@ func (b *slab) find(s slot) *entry {
 func (b *slab) ID(s uint32) string { return b.at(slot(s)).id }
 
 func (b *slab) prefetch(s slot) {
-	address := uintptr(unsafe.Pointer(b.at(s)))
+	address := cpu.Address(b.at(s))
 	cpu.Prefetch(address, address+cpu.CacheLine)
 }
 

@@ -57,17 +57,23 @@ func (q *Queue) prepare(sub *submission, p *Payment) error {
 	// Looking up the id will miss the cache. The prefetch overlaps that wait with the work below.
 	s, hash := q.shardOf(p.ID), q.hasher.Hash(p.ID)
 	s.ids.Prefetch(hash)
-	if err := validate(p); err != nil {
+	if err := validateFields(p); err != nil {
 		return err
+	}
+	if len(p.Headers) > 0 {
+		sub.headers = record.PackHeaders(p.Headers)
+		// Walking a map is slow, so it is done again only for headers near the limits.
+		if len(p.Headers) > spec.MaxHeaders || sub.headers.Size() > spec.MaxHeaderBytes {
+			if err := spec.CheckHeaders(p.Headers); err != nil {
+				return err
+			}
+		}
 	}
 	sub.shard, sub.hash = s, hash
 	sub.fingerprint = spec.Fingerprint(p.Amount, p.Currency, p.Group, p.Body)
 	if p.Group != "" {
 		sub.groupHash = q.hasher.Hash(p.Group)
 		sub.stripe = q.stripeAt(sub.groupHash)
-	}
-	if len(p.Headers) > 0 {
-		sub.headers = record.PackHeaders(p.Headers)
 	}
 	return nil
 }

@@ -16,6 +16,9 @@ const Never Instant = math.MaxInt64
 // Add returns the instant d after t.
 func (t Instant) Add(d time.Duration) Instant { return t + Instant(d) }
 
+// Wall converts t for callers that only show or store it. It costs less than Clock.Time.
+func (t Instant) Wall() time.Time { return time.Unix(0, int64(t)) }
+
 // minJump is how far the wall clock must be ahead before a Clock jumps. A smaller
 // difference can come from reading the two clocks one after the other.
 const minJump = 10 * time.Millisecond
@@ -90,7 +93,7 @@ func (c *Clock) checkWall() (now Instant, skipped time.Duration) {
 func (c *Clock) Time(t Instant) time.Time {
 	b := c.base.Load()
 	if t < b.instant {
-		return time.Unix(0, int64(t))
+		return t.Wall()
 	}
 	return b.time.Add(time.Duration(t - b.instant))
 }

@@ -23,3 +23,6 @@ func StackHash(bits int) uint32 {
 	var local byte
 	return uint32(uintptr(unsafe.Pointer(&local))>>minStackBits) * goldenRatio >> (32 - bits)
 }
+
+// Address returns p as an argument for Prefetch.
+func Address[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
