@@ -33,7 +33,7 @@ const (
 // The ledger has no unique key, so only the queue can keep a second row out.
 var bankSchema = fmt.Sprintf(`
 	CREATE TABLE accounts (id int PRIMARY KEY, balance bigint NOT NULL);
-	CREATE TABLE ledger (payment text NOT NULL, redelivered boolean NOT NULL);
+	CREATE TABLE ledger (position serial, payment text NOT NULL, account text NOT NULL, redelivered boolean NOT NULL);
 	CREATE TABLE refusals (payment text NOT NULL);
 	INSERT INTO accounts SELECT generate_series(0, %d), %d`, accounts-1, openingBalance)
 
@@ -45,6 +45,7 @@ type bank struct {
 	random   *rand.Rand
 	payments []string
 	balances [accounts]int64
+	ordered  map[string][]string // each account's grouped transfers, in the order of their submits
 }
 
 func (b *bank) submitRound() {
@@ -54,6 +55,7 @@ func (b *bank) submitRound() {
 		batch[i] = payq.Payment{ID: fmt.Sprintf("transfer-%06d", len(b.payments)), Amount: amount, Body: fmt.Sprint(from, to)}
 		if i%2 == 0 {
 			batch[i].Group = fmt.Sprint("account-", from)
+			b.ordered[batch[i].Group] = append(b.ordered[batch[i].Group], batch[i].ID)
 		}
 		b.payments = append(b.payments, batch[i].ID)
 		b.balances[from] -= amount
@@ -62,8 +64,8 @@ func (b *bank) submitRound() {
 	require.NoError(b.t, b.queue.SubmitBatch(b.t.Context(), batch))
 }
 
-func column[T any](b *bank, query string) []T {
-	rows, _ := b.pool.Query(b.t.Context(), query) // rows carries the error
+func column[T any](b *bank, query string, args ...any) []T {
+	rows, _ := b.pool.Query(b.t.Context(), query, args...) // rows carries the error
 	values, err := pgx.CollectRows(rows, pgx.RowTo[T])
 	require.NoError(b.t, err)
 	return values
@@ -92,9 +94,9 @@ func kill(t *testing.T, teller *exec.Cmd) {
 	assert.EqualError(t, teller.Wait(), "signal: killed", "a teller must not end by itself")
 }
 
-func TestEachTransferHappensOnceAcrossKillsAndLostLeases(t *testing.T) {
+func TestEachTransferHappensOnceAndInOrderAcrossKillsAndLostLeases(t *testing.T) {
 	server := pgtest.New(t, nil)
-	b := &bank{t: t, pool: migratedPool(t, server.URL()), random: rand.New(rand.NewPCG(1, 2))}
+	b := &bank{t: t, pool: migratedPool(t, server.URL()), random: rand.New(rand.NewPCG(1, 2)), ordered: map[string][]string{}}
 	_, err := b.pool.Exec(t.Context(), bankSchema)
 	require.NoError(t, err)
 	b.queue, err = postgres.New(t.Context(), b.pool, postgres.Config{})
@@ -129,6 +131,9 @@ func TestEachTransferHappensOnceAcrossKillsAndLostLeases(t *testing.T) {
 	assert.Equal(t, b.payments, column[string](b, "SELECT payment FROM ledger ORDER BY payment"))
 	assert.Equal(t, []int64{accounts * openingBalance}, column[int64](b, "SELECT sum(balance)::bigint FROM accounts"))
 	assert.Equal(t, b.balances[:], column[int64](b, fmt.Sprintf("SELECT balance - %d FROM accounts ORDER BY id", openingBalance)))
+	for account, submitted := range b.ordered {
+		assert.Equal(t, submitted, column[string](b, "SELECT payment FROM ledger WHERE account = $1 ORDER BY position", account), account)
+	}
 	redelivered := b.count("ledger WHERE redelivered")
 	assert.Positive(t, redelivered)
 	t.Logf("%d transfers, %d made by a successor, %d slow workers refused", len(b.payments), redelivered, b.count("refusals"))

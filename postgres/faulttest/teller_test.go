@@ -71,7 +71,7 @@ func transfer(ctx context.Context, tx pgx.Tx, m payq.Message) error {
 	batch.Queue("SELECT FROM accounts WHERE id IN ($1, $2) ORDER BY id FOR UPDATE", from, to)
 	batch.Queue("UPDATE accounts SET balance = balance - $2 WHERE id = $1", from, m.Amount)
 	batch.Queue("UPDATE accounts SET balance = balance + $2 WHERE id = $1", to, m.Amount)
-	batch.Queue("INSERT INTO ledger (payment, redelivered) VALUES ($1, $2)", m.ID, m.Redelivered)
+	batch.Queue("INSERT INTO ledger (payment, account, redelivered) VALUES ($1, $2, $3)", m.ID, m.Group, m.Redelivered)
 	return tx.SendBatch(ctx, &batch).Close()
 }
 
