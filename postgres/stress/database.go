@@ -65,33 +65,32 @@ func createSchema(ctx context.Context, databaseURL, schema string, cleanUp func(
 		}
 		return nil
 	})
-	return postgres.Migrate(ctx, pool, schema)
+	if err := postgres.Migrate(ctx, pool, schema); err != nil {
+		return err
+	}
+	_, err = pool.Exec(ctx, "CREATE TABLE "+quoted+"."+ledgerTable+" (id text, seq bigint)")
+	if err == nil {
+		cleanUp(func() error { return checkLedger(pool, schema) })
+	}
+	return err
 }
 
-// A pooledQueue owns its pool, as the queue of a worker's process does.
-type pooledQueue struct {
-	*postgres.Queue
-	pool *pgxpool.Pool
-}
+// ledgerTable gets a row with each ack that is made in a transaction, and has no unique key.
+const ledgerTable = "stress_ledger"
 
-func openQueue(spec harness.Spec) (harness.Queue, error) {
+// checkLedger looks for a payment that was booked twice. The history can miss that, where
+// it doesn't know the outcome of a commit.
+func checkLedger(pool *pgxpool.Pool, schema string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), setUpTimeout)
 	defer cancel()
-	pool, err := pgxpool.New(ctx, spec.Address)
-	if err != nil {
-		return nil, err
+	pool.Reset() // its connections may be from before a restart
+	var twice []string
+	query := "SELECT ARRAY(SELECT id FROM " + pgx.Identifier{schema, ledgerTable}.Sanitize() + " GROUP BY id, seq HAVING count(*) > 1 LIMIT 10)"
+	if err := pool.QueryRow(ctx, query).Scan(&twice); err != nil {
+		return fmt.Errorf("reading the ledger: %w", err)
 	}
-	q, err := postgres.New(ctx, pool, postgres.Config{
-		Schema: spec.Schema, VisibilityTimeout: spec.Visibility, MaxDeliveries: spec.MaxDeliveries,
-	})
-	if err != nil {
-		pool.Close()
-		return nil, err
+	if len(twice) > 0 {
+		return fmt.Errorf("the ledger has more than one row for the payments %q", twice)
 	}
-	return pooledQueue{q, pool}, nil
-}
-
-func (q pooledQueue) Close() error {
-	defer q.pool.Close()
-	return q.Queue.Close()
+	return nil
 }

@@ -1,6 +1,6 @@
 // Stress runs payq's stress workload from several processes against one
-// PostgreSQL database, while processes are killed, connections are cut and the
-// server is restarted. It then checks the recorded history for a payment that
+// PostgreSQL database, while processes are killed or frozen, connections are cut or
+// fall silent, and the server is restarted. It then checks the recorded history for a payment that
 // was lost, accepted twice or acknowledged twice.
 //
 // It starts a temporary server of its own, unless -url and -schema name another
@@ -21,6 +21,9 @@ const about = `Stress drives a payq queue on PostgreSQL from several processes, 
 their connections and the server, and checks that no payment was lost, accepted
 twice or acknowledged twice. Without -url it starts a temporary server.`
 
+// callTimeout ends a call whose connection has fallen silent, as a caller's deadline would.
+const callTimeout = 2 * time.Second
+
 func main() {
 	harness.ServeIfChild(openQueue)
 	command().Main()
@@ -35,9 +38,10 @@ func command() harness.Command {
 }
 
 type options struct {
-	set                                           *flag.FlagSet
-	url, schema                                   string
-	processes, kills, cuts, restarts, serverKills int
+	set                                       *flag.FlagSet
+	url, schema                               string
+	processes, kills, freezes, cuts, silences int
+	restarts, serverKills                     int
 }
 
 func (o *options) flags(flags *flag.FlagSet) {
@@ -46,7 +50,9 @@ func (o *options) flags(flags *flag.FlagSet) {
 	flags.StringVar(&o.schema, "schema", "", "with -url: the `name` of a new schema, which the run creates and drops")
 	flags.IntVar(&o.processes, "processes", 3, "processes that call the queue, each with a pool of its own")
 	flags.IntVar(&o.kills, "kills", 6, "times that one of those processes is killed")
+	flags.IntVar(&o.freezes, "freezes", 2, "times that one of them is stopped for two leases, and then goes on")
 	flags.IntVar(&o.cuts, "cuts", 4, "times that all their connections are cut")
+	flags.IntVar(&o.silences, "silences", 1, "times that all their connections fall silent for good; by default not with -cuts 0")
 	flags.IntVar(&o.restarts, "restarts", 1, "times that the server is shut down and started; not with -url")
 	flags.IntVar(&o.serverKills, "server-kills", 1, "times that the server is killed and recovers; not with -url")
 }
@@ -56,6 +62,8 @@ func (o *options) validate() error {
 	errs := []error{
 		harness.CheckRange("processes", o.processes, 1, 32),
 		harness.CheckRange("kills", o.kills, 0, mostFaults),
+		harness.CheckRange("freezes", o.freezes, 0, mostFaults),
+		harness.CheckRange("silences", o.silences, 0, mostFaults),
 		harness.CheckRange("cuts", o.cuts, 0, mostFaults),
 		harness.CheckRange("restarts", o.restarts, 0, mostFaults),
 		harness.CheckRange("server-kills", o.serverKills, 0, mostFaults),
@@ -74,10 +82,13 @@ func (o *options) validate() error {
 func (o *options) prepare(ctx context.Context, cleanUp func(func() error)) (harness.Target, error) {
 	target := harness.Target{
 		Spec:      harness.Spec{Storage: harness.Database, Address: o.url, Schema: o.schema},
-		Processes: o.processes, Kills: o.kills,
+		Processes: o.processes, Kills: o.kills, Freezes: o.freezes,
 	}
 	if err := o.validate(); err != nil {
 		return target, err
+	}
+	if o.cuts == 0 && !o.isSet("silences") {
+		o.silences = 0 // -cuts 0 is how a run does without the proxy
 	}
 	if o.url == "" {
 		server, err := pgtest.Start(nil)
@@ -91,7 +102,7 @@ func (o *options) prepare(ctx context.Context, cleanUp func(func() error)) (harn
 			{Name: "server kills", Times: o.serverKills, Inject: func() error { return errors.Join(server.Kill(), server.Restart()) }},
 		}
 	}
-	if err := createSchema(ctx, target.Address, target.Schema, cleanUp); err != nil || o.cuts == 0 {
+	if err := createSchema(ctx, target.Address, target.Schema, cleanUp); err != nil || o.cuts+o.silences == 0 {
 		return target, err
 	}
 	// Cutting at a proxy reaches no connection but the run's own.
@@ -101,6 +112,16 @@ func (o *options) prepare(ctx context.Context, cleanUp func(func() error)) (harn
 	}
 	cleanUp(func() error { proxy.Close(); return nil })
 	target.Address = proxy.URL()
-	target.Faults = append(target.Faults, harness.Fault{Name: "cuts", Times: o.cuts, Inject: func() error { proxy.Cut(); return nil }})
+	target.Faults = append(target.Faults,
+		harness.Fault{Name: "cuts", Times: o.cuts, Inject: func() error { proxy.Cut(); return nil }},
+		harness.Fault{Name: "silences", Times: o.silences, Inject: func() error { proxy.Stall(); return nil }})
+	if o.silences > 0 {
+		target.CallTimeout = callTimeout
+	}
 	return target, nil
+}
+
+func (o *options) isSet(name string) (set bool) {
+	o.set.Visit(func(f *flag.Flag) { set = set || f.Name == name })
+	return set
 }

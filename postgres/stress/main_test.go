@@ -3,7 +3,9 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"flag"
+	"slices"
 	"strings"
 	"testing"
 
@@ -26,7 +28,7 @@ func execute(args ...string) (code int, output string) {
 	return code, out.String()
 }
 
-func TestOneHistoryHoldsAcrossKillsCutsAndRestarts(t *testing.T) {
+func TestOneHistoryHoldsAcrossEveryKindOfFault(t *testing.T) {
 	// The command must not take this for a database of its own choosing.
 	bystander := pgtest.New(t, nil)
 	t.Setenv(pgtest.EnvURL, bystander.URL())
@@ -36,7 +38,7 @@ func TestOneHistoryHoldsAcrossKillsCutsAndRestarts(t *testing.T) {
 	require.Equal(t, harness.ExitPassed, code, output)
 	var report harness.Report
 	require.NoError(t, json.Unmarshal([]byte(output), &report))
-	assert.Equal(t, map[string]int{"kills": 6, "cuts": 4, "server restarts": 1, "server kills": 1}, report.Injected)
+	assert.Equal(t, map[string]int{"kills": 6, "freezes": 2, "cuts": 4, "silences": 1, "server restarts": 1, "server kills": 1}, report.Injected)
 	assert.Positive(t, report.Counts.Unknown, "the faults must cut calls short")
 	assert.Positive(t, report.Counts.Expiries)
 }
@@ -57,9 +59,21 @@ func TestANamedDatabaseIsLeftAsItWas(t *testing.T) {
 	assert.Equal(t, harness.ExitUsage, code)
 	assert.Contains(t, output, `"shop" exists`)
 
-	code, output = execute("-url", server.URL(), "-schema", `Bob's "trial" run`, "-ops", "500", "-kills", "1", "-cuts", "1")
+	code, output = execute("-url", server.URL(), "-schema", `Bob's "trial" run`, "-ops", "500", "-kills", "1", "-cuts", "1", "-freezes", "0", "-silences", "0")
 	assert.Equal(t, harness.ExitPassed, code, output)
 	assert.Equal(t, before, contents())
+}
+
+func TestAPaymentThatWasBookedTwiceFailsTheRun(t *testing.T) {
+	server := pgtest.New(t, nil)
+	var cleanUps []func() error
+	require.NoError(t, createSchema(t.Context(), server.URL(), "run", func(f func() error) { cleanUps = append(cleanUps, f) }))
+	_, err := server.Query("INSERT INTO run." + ledgerTable + " VALUES ('twice', 1), ('twice', 1), ('reused', 2), ('reused', 3)")
+	require.NoError(t, err)
+	for _, cleanUp := range slices.Backward(cleanUps) {
+		err = errors.Join(err, cleanUp())
+	}
+	assert.EqualError(t, err, `the ledger has more than one row for the payments ["twice"]`)
 }
 
 // Nothing here may connect, so the flags are validated without being acted on.
