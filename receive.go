@@ -3,24 +3,27 @@ package payq
 import (
 	"context"
 	"time"
+	"unsafe"
 
 	"github.com/payq/payq/internal/spec"
 )
 
 // Receive leases a ready payment of the highest priority, and waits for one
 // until ctx ends. With an error, it has taken nothing.
-func (q *Queue) Receive(ctx context.Context, opts ...ReceiveOption) (Message, error) {
-	var dst [1]Message
-	_, err := q.receive(ctx, dst[:], opts, true)
-	return dst[0], err
+func (q *Queue) Receive(ctx context.Context, opts ...ReceiveOption) (m Message, err error) {
+	_, err = q.receive(ctx, sliceOf(&m), opts, true)
+	return m, err
 }
 
 // TryReceive is [Queue.Receive], but returns [ErrEmpty] where that would wait.
-func (q *Queue) TryReceive(ctx context.Context, opts ...ReceiveOption) (Message, error) {
-	var dst [1]Message
-	_, err := q.receive(ctx, dst[:], opts, false)
-	return dst[0], err
+func (q *Queue) TryReceive(ctx context.Context, opts ...ReceiveOption) (m Message, err error) {
+	_, err = q.receive(ctx, sliceOf(&m), opts, false)
+	return m, err
 }
+
+// sliceOf lets a receive fill in its caller's result. An array of one would have to be
+// copied, which costs 1 to 2% of a cycle.
+func sliceOf(m *Message) []Message { return unsafe.Slice(m, 1) }
 
 // ReceiveBatch waits for one payment as [Queue.Receive] does, and then takes what
 // else is ready. It fills the start of dst, which has room for 1 to 100,000

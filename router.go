@@ -131,8 +131,10 @@ func (q *Queue) takeRound(due instant, r *receive, rank int) (done bool) {
 			passed, at = passed+next-at, next
 			continue
 		}
-		before := r.taken
-		turnOver, tooLate := q.shards[at].takeTurn(due, r, rank)
+		before, s := r.taken, q.shards[at]
+		s.mu.Lock()
+		turnOver, tooLate := s.takeTurn(due, r, rank)
+		s.unlock()
 		if turnOver {
 			passed, at = passed+1, at+1
 		}
@@ -153,11 +155,9 @@ func (q *Queue) takeRound(due instant, r *receive, rank int) (done bool) {
 // larger batch. Staying for a few finds the shard still in the core's cache.
 const minTurn = 8
 
-// takeTurn locks the shard, and leases payments of one priority to r. A turn that r
-// is too small to finish goes on in the next call, so that no shard is cut short.
+// takeTurn leases payments of one priority to r. A turn that r is too small to finish
+// goes on in the next call, so that no shard is cut short.
 func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, tooLate bool) {
-	s.mu.Lock()
-	defer s.unlock()
 	if !s.ready.has(rank) && !s.timersOverdue {
 		s.withdraw(rank)
 		return true, false
