@@ -61,10 +61,12 @@ func (q *Queue) headOf(group string) *member {
 	return *q.stripeAt(h).find(group, h)
 }
 
+func (g *stripe) bucket(h idset.Hash) **member { return &g.buckets[int(h)&(len(g.buckets)-1)] }
+
 // find returns the link that points to a group's head. For an empty group, that is
 // the nil link at the end of its bucket.
 func (g *stripe) find(group string, h idset.Hash) **member {
-	link := &g.buckets[int(h)&(len(g.buckets)-1)]
+	link := g.bucket(h)
 	for *link != nil && ((*link).hash != h || (*link).group != group) {
 		link = &(*link).nextGroup
 	}
@@ -98,7 +100,7 @@ func (g *stripe) rehash(size int) {
 	g.buckets = make([]*member, size)
 	for _, head := range old {
 		for head != nil {
-			bucket, next := &g.buckets[int(head.hash)&(size-1)], head.nextGroup
+			bucket, next := g.bucket(head.hash), head.nextGroup
 			head.nextGroup, *bucket = *bucket, head
 			head = next
 		}
