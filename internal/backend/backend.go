@@ -13,6 +13,12 @@ import (
 
 // Queue has every method of [payq.Queue].
 type Queue interface {
+	Released
+}
+
+// Released has the methods of the first release. It can't grow, because the released
+// PostgreSQL queue must go on implementing it.
+type Released interface {
 	Basic
 	Extended
 }
@@ -30,7 +36,7 @@ type Basic interface {
 	Close() error
 }
 
-// Extended is what [Queue] adds to [Basic]: retries, dead letters and inspection.
+// Extended is what [Released] adds to [Basic]: retries, dead letters and inspection.
 type Extended interface {
 	Nack(ctx context.Context, id string, r payq.Receipt, delay time.Duration, reason string) error
 	Postpone(ctx context.Context, id string, r payq.Receipt, delay time.Duration) error
@@ -42,4 +48,15 @@ type Extended interface {
 	List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error]
 	Stats(ctx context.Context) (payq.Stats, error)
 	WaitIdle(ctx context.Context) error
+}
+
+// Additions are the methods that came after the first release: results, waiting for
+// one payment, listing a group, and pausing.
+type Additions interface {
+	AckResult(ctx context.Context, id string, r payq.Receipt, result string) error
+	Resolve(ctx context.Context, id, result string) error
+	Wait(ctx context.Context, id string) (payq.Status, error)
+	ListGroup(ctx context.Context, group string) iter.Seq2[payq.Status, error]
+	Pause(ctx context.Context, d time.Duration) error
+	Resume(ctx context.Context) error
 }

@@ -107,11 +107,48 @@ func (f Interceptor) WaitIdle(ctx context.Context) error {
 	return f(ctx, "WaitIdle", func(q backend.Queue) error { return q.WaitIdle(ctx) })
 }
 
-// List implements [backend.Queue]. A whole iteration is one call.
+// AckResult implements [backend.Queue].
+func (f Interceptor) AckResult(ctx context.Context, id string, r payq.Receipt, result string) error {
+	return f(ctx, "AckResult", func(q backend.Queue) error { return q.(backend.Additions).AckResult(ctx, id, r, result) })
+}
+
+// Resolve implements [backend.Queue].
+func (f Interceptor) Resolve(ctx context.Context, id, result string) error {
+	return f(ctx, "Resolve", func(q backend.Queue) error { return q.(backend.Additions).Resolve(ctx, id, result) })
+}
+
+// Wait implements [backend.Queue].
+func (f Interceptor) Wait(ctx context.Context, id string) (payq.Status, error) {
+	return interceptValue(ctx, f, "Wait", func(q backend.Queue) (payq.Status, error) { return q.(backend.Additions).Wait(ctx, id) })
+}
+
+// Pause implements [backend.Queue].
+func (f Interceptor) Pause(ctx context.Context, d time.Duration) error {
+	return f(ctx, "Pause", func(q backend.Queue) error { return q.(backend.Additions).Pause(ctx, d) })
+}
+
+// Resume implements [backend.Queue].
+func (f Interceptor) Resume(ctx context.Context) error {
+	return f(ctx, "Resume", func(q backend.Queue) error { return q.(backend.Additions).Resume(ctx) })
+}
+
+// List implements [backend.Queue].
 func (f Interceptor) List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error] {
+	return f.interceptListing(ctx, "List", func(q backend.Queue) listing { return q.List(ctx, state) })
+}
+
+// ListGroup implements [backend.Queue].
+func (f Interceptor) ListGroup(ctx context.Context, group string) iter.Seq2[payq.Status, error] {
+	return f.interceptListing(ctx, "ListGroup", func(q backend.Queue) listing { return q.(backend.Additions).ListGroup(ctx, group) })
+}
+
+type listing = iter.Seq2[payq.Status, error]
+
+// interceptListing treats a whole iteration as one call.
+func (f Interceptor) interceptListing(ctx context.Context, method string, list func(backend.Queue) listing) listing {
 	return func(yield func(payq.Status, error) bool) {
-		err := f(ctx, "List", func(q backend.Queue) error {
-			q.List(ctx, state)(yield)
+		err := f(ctx, method, func(q backend.Queue) error {
+			list(q)(yield)
 			return nil
 		})
 		if err != nil {
