@@ -10,39 +10,85 @@ import (
 )
 
 // A Verb is one way to call a queue, with its arguments taken from a message.
-//
-// A new method of the queue gets an entry in this file. The suite then checks it
-// against closed queues, ended contexts and bad arguments, the PostgreSQL tests
-// against outages, and the journal's tests against slow and failed fsyncs.
 type Verb struct {
 	Name  string
 	needs need
 	Call  func(ctx context.Context, q backend.Queue, m payq.Message) error
 }
 
-// A Change is a verb that must be durable before it returns. It takes a payment
-// from one state to another. From is 0 for a payment that is new.
+// A Change is a verb with its effect. If To is set, the verb takes a payment from one
+// state to another, and that must be durable before it returns. From is 0 for a new payment.
 type Change struct {
 	Verb
 	From, To payq.State
 }
 
-// Changes has one entry for each method that changes a payment durably.
-var Changes = []Change{
-	{submitVerbs[0], 0, payq.StateReady},
-	{submitVerbs[1], 0, payq.StateReady},
-	{ackVerb, payq.StateInFlight, payq.StateCompleted},
-	{ackBatchVerb, payq.StateInFlight, payq.StateCompleted},
-	{nackFor(long), payq.StateInFlight, payq.StateDelayed},
-	{postponeFor(long), payq.StateInFlight, payq.StateDelayed},
-	{rejectVerb, payq.StateInFlight, payq.StateDead},
-	{redriveVerb, payq.StateDead, payq.StateReady},
-	{cancelVerb, payq.StateBlocked, payq.StateCanceled},
-	{cancelGroupVerb, payq.StateDead, payq.StateCanceled},
+// traits is a set of bits that says which tests apply to a verb.
+type traits uint8
+
+const (
+	takesReceipt traits = 1 << iota
+	takesOnlyID
+	worksWhenClosed
+)
+
+// verbTable has a row for every method but Close, and a test holds it to that. From its
+// row, the suite checks a verb against closed queues, ended contexts and bad arguments,
+// the PostgreSQL tests against outages, and the journal's tests against slow and failed fsyncs.
+var verbTable = []struct {
+	verb     Verb
+	traits   traits
+	from, to payq.State // as in a Change
+}{
+	{submitVerbs[0], 0, 0, payq.StateReady},
+	{submitVerbs[1], 0, 0, payq.StateReady},
+	{verb: receiveVerbs()[0]},
+	{verb: receiveVerbs()[1]},
+	{verb: receiveVerbs()[2]},
+	{ackVerb, takesReceipt, payq.StateInFlight, payq.StateCompleted},
+	{ackBatchVerb, takesReceipt, payq.StateInFlight, payq.StateCompleted},
+	{verb: extendVerb, traits: takesReceipt},
+	{expireVerb, takesReceipt, payq.StateInFlight, payq.StateReady},
+	{nackFor(long), takesReceipt, payq.StateInFlight, payq.StateDelayed},
+	{postponeFor(long), takesReceipt, payq.StateInFlight, payq.StateDelayed},
+	{rejectVerb, takesReceipt, payq.StateInFlight, payq.StateDead},
+	{redriveVerb, takesOnlyID, payq.StateDead, payq.StateReady},
+	{cancelVerb, takesOnlyID, payq.StateBlocked, payq.StateCanceled},
+	{cancelGroupVerb, 0, payq.StateDead, payq.StateCanceled},
+	{verb: waitIdleVerb},
+	{verb: lookupVerb, traits: takesOnlyID | worksWhenClosed},
+	{verb: listVerb, traits: worksWhenClosed},
+	{verb: statsVerb, traits: worksWhenClosed},
 }
 
-// Verbs calls every method but Close, each in a way that reaches the queue's storage.
-var Verbs = slices.Concat(writingVerbs, readingVerbs)
+var (
+	// Verbs calls every method but Close, each in a way that reaches the queue's storage.
+	Verbs = verbsWhere(func(traits) bool { return true })
+	// Changes are the verbs that change a payment durably.
+	Changes = durableChanges()
+
+	receiptVerbs = verbsWhere(func(t traits) bool { return t&takesReceipt != 0 })
+	idVerbs      = verbsWhere(func(t traits) bool { return t&takesOnlyID != 0 })
+	writingVerbs = verbsWhere(func(t traits) bool { return t&worksWhenClosed == 0 })
+)
+
+func verbsWhere(keep func(traits) bool) (verbs []Verb) {
+	for _, row := range verbTable {
+		if keep(row.traits) {
+			verbs = append(verbs, row.verb)
+		}
+	}
+	return verbs
+}
+
+func durableChanges() (changes []Change) {
+	for _, row := range verbTable {
+		if row.to != 0 {
+			changes = append(changes, Change{row.verb, row.from, row.to})
+		}
+	}
+	return changes
+}
 
 func (v Verb) String() string { return v.Name }
 func (v Verb) ownNeeds() need { return v.needs }
@@ -104,12 +150,6 @@ func postponeFor(delay time.Duration) Verb {
 	}}
 }
 
-// receiptVerbs are all that take a receipt.
-var receiptVerbs = append(slices.Clone(endingVerbs),
-	Verb{"ChangeVisibility", basic, func(ctx context.Context, q backend.Queue, m payq.Message) error {
-		return q.ChangeVisibility(ctx, m.ID, m.Receipt, 2*long)
-	}})
-
 var (
 	redriveVerb = Verb{"Redrive", allVerbs, func(ctx context.Context, q backend.Queue, m payq.Message) error { return q.Redrive(ctx, m.ID) }}
 	cancelVerb  = Verb{"Cancel", allVerbs, func(ctx context.Context, q backend.Queue, m payq.Message) error { return errorOf(q.Cancel(ctx, m.ID)) }}
@@ -119,31 +159,20 @@ var (
 		return errorOf(q.CancelGroup(ctx, m.Group))
 	}}
 
-	// idVerbs take an id and no receipt.
-	idVerbs = []Verb{redriveVerb, cancelVerb, lookupVerb}
+	extendVerb = Verb{"ChangeVisibility", basic, func(ctx context.Context, q backend.Queue, m payq.Message) error {
+		return q.ChangeVisibility(ctx, m.ID, m.Receipt, 2*long)
+	}}
+	waitIdleVerb = Verb{"WaitIdle", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.WaitIdle(ctx) }}
+	statsVerb    = Verb{"Stats", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return errorOf(q.Stats(ctx)) }}
+	listVerb     = Verb{"List", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error {
+		return listError(ctx, q, payq.StateReady)
+	}}
 )
-
-// writingVerbs are refused by a closed queue.
-var writingVerbs = slices.Concat(submitVerbs, receiveVerbs(), receiptVerbs, []Verb{
-	redriveVerb,
-	cancelVerb,
-	cancelGroupVerb,
-	{"WaitIdle", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.WaitIdle(ctx) }},
-})
 
 // emptyBatchVerbs change nothing, but a closed queue refuses them too.
 var emptyBatchVerbs = []Verb{
 	{"SubmitBatchOfNone", basic, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.SubmitBatch(ctx, nil) }},
 	{"AckBatchOfNone", basic, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.AckBatch(ctx, nil) }},
-}
-
-// readingVerbs still answer on a closed queue.
-var readingVerbs = []Verb{
-	lookupVerb,
-	{"Stats", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return errorOf(q.Stats(ctx)) }},
-	{"List", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error {
-		return listError(ctx, q, payq.StateReady)
-	}},
 }
 
 // listError returns the error that ends a listing.
