@@ -48,7 +48,7 @@ func TestTheDefaultRunMeetsEveryFaultAndPasses(t *testing.T) {
 	report := pass(t)
 	assert.GreaterOrEqual(t, report.Ops, 100_000)
 	n := report.Counts
-	for _, count := range []int{n.Duplicates, n.Conflicts, n.Expiries, n.StaleAcks, n.Heartbeats, n.Nacks, n.DeadLetters} {
+	for _, count := range []int{n.Duplicates, n.Conflicts, n.Expiries, n.StaleAcks, n.Heartbeats, n.Nacks, n.DeadLetters, n.FromGroup, n.GroupCancels} {
 		assert.Positive(t, count, "%+v", n)
 	}
 	assert.Zero(t, n.Unknown)
@@ -72,6 +72,8 @@ func TestOtherWorkloadsPass(t *testing.T) {
 		"-groups 0 -max-deliveries 0 -body-size 0 -delay 0",
 		"-groups 2 -group-rate 1 -visibility 2ms -backlog 20",
 		"-priority-rate 1 -delay-rate 0.5 -poison-rate 0.2",
+		"-retention 1ms -round 1000 -visibility 5ms -capacity 50",
+		"-groups 8 -cancel-rate 0.2 -cancel-group-rate 0.8 -from-group-rate 0.9 -visibility 5ms",
 	} {
 		t.Run(args, func(t *testing.T) { pass(t, strings.Fields("-ops 5000 "+args)...) })
 	}
@@ -102,6 +104,16 @@ func TestOneHistoryHoldsAcrossKills(t *testing.T) {
 	assert.Empty(t, left)
 }
 
+func TestReusedIDsHoldAcrossKillsAndRounds(t *testing.T) {
+	report := pass(t, strings.Fields("-ops 6000 -kills 5 -retention 20ms -round 2000")...)
+	assert.Positive(t, report.Counts.Reused)
+	assert.Greater(t, report.Rounds, 1)
+}
+
+func TestATimedRunPasses(t *testing.T) {
+	assert.Positive(t, pass(t, "-duration", "500ms").Ops)
+}
+
 func TestABadFlagExitsWithItsCause(t *testing.T) {
 	for args, cause := range map[string]string{
 		"-nonsense":                      "not defined: -nonsense",
@@ -112,6 +124,10 @@ func TestABadFlagExitsWithItsCause(t *testing.T) {
 		"-batch 9999 -body-size 1000000": "-producers, -consumers, -batch and -body-size",
 		"-batch 100000 -consumers 10000": "-producers, -consumers, -batch and -body-size",
 		"-ops 0":                         "-ops is 0, and must be from 1 to",
+		"-ops 5 -duration 1s":            "give only one",
+		"-duration -1s":                  "-duration is -1s",
+		"-retention -1s":                 "-retention is -1s",
+		"-round 10":                      "-round is 10",
 		"-shards 1025":                   "-shards is 1025",
 		"-capacity -1":                   "-capacity is -1",
 		"-kills -1":                      "-kills is -1",

@@ -35,10 +35,12 @@ type reply struct {
 	Events     []history.Event // the request's events with their outcomes, or one event for each delivery
 	Answered   bool            // a survey or a wait ran to its end
 	Unfinished int             // from a survey
-	Dead       []string        // from a survey
+	Dead       []deadLetter    // from a survey
 	Leaked     string          // from closing: the stacks of goroutines that outlived the queue
 	Failure    string          // an error that the queue should never have given
 }
+
+type deadLetter struct{ ID, Group string }
 
 // A clock gives the time since a run began.
 type clock struct{ epoch time.Time }
@@ -97,7 +99,7 @@ func (h *handle) survey(ctx context.Context, rep *reply) error {
 		if err != nil {
 			return err
 		}
-		rep.Dead = append(rep.Dead, status.ID)
+		rep.Dead = append(rep.Dead, deadLetter{status.ID, status.Group})
 	}
 	s, err := h.queue.Stats(ctx)
 	rep.Unfinished = s.Ready + s.Delayed + s.Blocked + s.InFlight + s.Dead
@@ -108,6 +110,9 @@ func (h *handle) receive(ctx context.Context, e history.Event, maxItems int) ([]
 	var opts []payq.ReceiveOption
 	if e.Duration != h.spec.Visibility {
 		opts = append(opts, payq.WithVisibility(e.Duration))
+	}
+	if e.From != "" {
+		opts = append(opts, payq.FromGroup(e.From))
 	}
 	messages, n := make([]payq.Message, maxItems), 1
 	var err error
@@ -136,7 +141,7 @@ func (h *handle) receive(ctx context.Context, e history.Event, maxItems int) ([]
 	for i, m := range messages[:n] {
 		e.Item, e.ID, e.Content, e.Priority = int32(i), m.ID, contentOf(m.Payment), int8(m.Priority)
 		e.Receipt, e.Generation, e.Deadline = m.Receipt.String(), m.Receipt.Generation(), m.Deadline.Sub(h.epoch)
-		e.Deliveries, e.Redelivered = int32(m.Deliveries), m.Redelivered
+		e.Deliveries, e.Redelivered, e.Tag = int32(m.Deliveries), m.Redelivered, tagOf(m.Payment)
 		events[i] = e
 	}
 	return events, nil
@@ -207,11 +212,17 @@ func (h *handle) dispatch(ctx context.Context, req request, leases []payq.Messag
 	case history.Redrive:
 		return q.Redrive(ctx, e.ID)
 	case history.Cancel:
-		_, err := q.Cancel(ctx, e.ID)
+		status, err := q.Cancel(ctx, e.ID)
+		e.Tag = tagOf(status.Payment)
+		return err
+	case history.CancelGroup:
+		n, err := q.CancelGroup(ctx, e.Group)
+		e.Count = int32(n)
 		return err
 	case history.Lookup:
 		status, err := q.Lookup(ctx, e.ID)
 		e.State, e.Content, e.Priority = states[status.State], contentOf(status.Payment), int8(status.Priority)
+		e.Tag = tagOf(status.Payment)
 		return err
 	default:
 		return errors.New("not a call")
@@ -239,15 +250,16 @@ var (
 			{payq.ErrDuplicate, history.Duplicate}, {payq.ErrConflict, history.Conflict},
 			{payq.ErrFull, history.Full}, {payq.ErrSkipped, history.Skipped},
 		},
-		history.TryReceive: {{payq.ErrEmpty, history.Empty}},
-		history.Ack:        staleReceipt,
-		history.Extend:     staleReceipt,
-		history.Nack:       staleReceipt,
-		history.Postpone:   staleReceipt,
-		history.Reject:     staleReceipt,
-		history.Redrive:    badCommand,
-		history.Cancel:     badCommand,
-		history.Lookup:     {{payq.ErrNotFound, history.NotFound}},
+		history.TryReceive:  {{payq.ErrEmpty, history.Empty}},
+		history.Ack:         staleReceipt,
+		history.Extend:      staleReceipt,
+		history.Nack:        staleReceipt,
+		history.Postpone:    staleReceipt,
+		history.Reject:      staleReceipt,
+		history.Redrive:     badCommand,
+		history.Cancel:      badCommand,
+		history.CancelGroup: {{payq.ErrWrongState, history.WrongState}},
+		history.Lookup:      {{payq.ErrNotFound, history.NotFound}},
 	}
 )
 

@@ -24,9 +24,10 @@ const (
 // shared one would need a mutex, and that would put racing calls in order.
 type client struct {
 	*run
-	number int32
-	random *rand.Rand
-	log    []history.Event
+	number    int32
+	random    *rand.Rand
+	log       []history.Event
+	lastGroup string // of the last grouped payment that it received
 }
 
 func (r *run) newClient(number int32) *client {

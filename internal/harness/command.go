@@ -68,7 +68,7 @@ func (c Command) Execute(ctx context.Context, args []string, stdout, stderr io.W
 	case flags.NArg() > 0:
 		err = UsageError(fmt.Sprintf("unexpected argument %q", flags.Arg(0)))
 	default:
-		report, err = c.run(ctx, stderr)
+		report, err = c.run(ctx, flags, stderr)
 	}
 	if report != nil {
 		err = errors.Join(err, report.write(stdout, *asJSON))
@@ -108,8 +108,8 @@ func explainFlagError(flags *flag.FlagSet, err error) UsageError {
 	return UsageError(text + "want " + want)
 }
 
-func (c Command) run(ctx context.Context, stderr io.Writer) (report *Report, err error) {
-	if err := c.Config.Validate(); err != nil {
+func (c Command) run(ctx context.Context, flags *flag.FlagSet, stderr io.Writer) (report *Report, err error) {
+	if err := errors.Join(c.Config.applyDuration(flags), c.Config.Validate()); err != nil {
 		return nil, err
 	}
 	var cleanUps []func() error
@@ -125,7 +125,7 @@ func (c Command) run(ctx context.Context, stderr io.Writer) (report *Report, err
 	if !isTerminal(stderr) {
 		return Run(ctx, c.Config, target, nil)
 	}
-	line := progressLine{out: stderr, goal: c.Config.Ops}
+	line := progressLine{out: stderr, goal: c.Config.Ops, duration: c.Config.Duration}
 	defer line.clear()
 	return Run(ctx, c.Config, target, line.show)
 }
@@ -151,9 +151,10 @@ func isTerminal(w io.Writer) bool {
 
 // A progressLine overwrites itself with spaces, which every terminal understands.
 type progressLine struct {
-	out   io.Writer
-	goal  int
-	width int
+	out      io.Writer
+	goal     int           // operations
+	duration time.Duration // the goal in their place, if it is above zero
+	width    int
 }
 
 func (l *progressLine) show(p Progress) {
@@ -161,6 +162,9 @@ func (l *progressLine) show(p Progress) {
 		return
 	}
 	text := fmt.Sprintf("%s: %s of %s operations, %v", p.Phase, withCommas(p.Ops), withCommas(l.goal), p.Elapsed.Truncate(time.Second))
+	if l.duration > 0 {
+		text = fmt.Sprintf("%s: %s operations, %v of %v", p.Phase, withCommas(p.Ops), p.Elapsed.Truncate(time.Second), l.duration)
+	}
 	l.width = max(l.width, len(text))
 	_, _ = fmt.Fprintf(l.out, "\r%-*s", l.width, text)
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"math"
 	"time"
 )
 
@@ -13,11 +14,17 @@ type Config struct {
 	Ops, Producers, Consumers int
 	Batch, Backlog, BodySize  int
 	Groups, MaxDeliveries     int
+	Round                     int
+	Duration, Retention       time.Duration
 	Visibility, Delay         time.Duration
 	Seed                      uint64
 
 	// For each submit.
 	DuplicateRate, ConflictRate, CancelRate float64
+	// For each cancel.
+	CancelGroupRate float64
+	// For each receive.
+	FromGroupRate float64
 	// For each payment.
 	GroupRate, PriorityRate, DelayRate, PoisonRate float64
 	// For each delivery.
@@ -27,15 +34,18 @@ type Config struct {
 // DefaultConfig returns a mix of every fault, with leases that suit a queue in memory.
 func DefaultConfig() Config {
 	return Config{
-		Ops: 100_000, Producers: 4, Consumers: 8,
+		Ops: 100_000, Producers: 4, Consumers: 8, Round: 250_000,
 		Batch: 4, Backlog: 2000, BodySize: 32,
 		Groups: 512, MaxDeliveries: 3,
 		Visibility: 50 * time.Millisecond, Delay: 10 * time.Millisecond,
 		DuplicateRate: 0.05, ConflictRate: 0.02, CancelRate: 0.01,
+		CancelGroupRate: 0.2, FromGroupRate: 0.05,
 		GroupRate: 0.5, PriorityRate: 0.2, DelayRate: 0.02, PoisonRate: 0.01,
 		CrashRate: 0.01, LateAckRate: 0.02, HeartbeatRate: 0.01, NackRate: 0.02, PostponeRate: 0.01,
 	}
 }
+
+const year = 365 * 24 * time.Hour
 
 // A setting is a numeric flag and its limits.
 type setting[T int | float64 | time.Duration] struct {
@@ -47,8 +57,8 @@ type setting[T int | float64 | time.Duration] struct {
 
 func (c *Config) counts() []setting[int] {
 	return []setting[int]{
-		// The whole history is kept in memory, which is what bounds a run.
-		{"ops", &c.Ops, 1, 20_000_000, "stop submitting after this many operations; a million take about 700 MB"},
+		{"ops", &c.Ops, 1, math.MaxInt32, "stop submitting after this many operations"},
+		{"round", &c.Round, 1000, 20_000_000, "drain, audit and check after this many calls, and start a new history; this bounds memory"},
 		{"producers", &c.Producers, 1, 10_000, "goroutines that submit"},
 		{"consumers", &c.Consumers, 1, 10_000, "goroutines that receive"},
 		{"batch", &c.Batch, 1, 100_000, "most items in one call; each call draws its size, and 1 makes no batch calls"},
@@ -61,6 +71,8 @@ func (c *Config) counts() []setting[int] {
 
 func (c *Config) durations() []setting[time.Duration] {
 	return []setting[time.Duration]{
+		{"duration", &c.Duration, 0, year, "stop submitting after this long, in place of -ops"},
+		{"retention", &c.Retention, 0, year, "how long the queue remembers a finished id; 0: for ever. With -duration the default is a tenth of it, up to 1s"},
 		{"visibility", &c.Visibility, time.Millisecond, time.Hour, "the visibility timeout"},
 		{"delay", &c.Delay, 0, time.Hour, "the longest delay of a submit, nack or postponement"},
 	}
@@ -71,6 +83,8 @@ func (c *Config) rates() []setting[float64] {
 		{"duplicate-rate", &c.DuplicateRate, 0, 1, "share of submits that repeat a payment"},
 		{"conflict-rate", &c.ConflictRate, 0, 1, "share of submits that reuse an id with another amount or group"},
 		{"cancel-rate", &c.CancelRate, 0, 1, "share of submits followed by a cancel of a recent payment"},
+		{"cancel-group-rate", &c.CancelGroupRate, 0, 1, "share of cancels that cancel the payment's whole group, if it has one"},
+		{"from-group-rate", &c.FromGroupRate, 0, 1, "share of receives that ask for one group"},
 		{"group-rate", &c.GroupRate, 0, 1, "share of payments that belong to a group"},
 		{"priority-rate", &c.PriorityRate, 0, 1, "share of payments with high or low priority"},
 		{"delay-rate", &c.DelayRate, 0, 1, "share of payments submitted with a delay"},
@@ -95,6 +109,21 @@ func (c *Config) Flags(flags *flag.FlagSet) {
 		flags.Float64Var(s.value, s.name, *s.value, s.usage)
 	}
 	flags.Uint64Var(&c.Seed, "seed", c.Seed, "fixes the payments and each client's choices; 0: pick one")
+}
+
+// applyDuration applies the rules of -duration that depend on which other flags were given.
+func (c *Config) applyDuration(flags *flag.FlagSet) error {
+	given := map[string]bool{}
+	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
+	switch {
+	case c.Duration <= 0:
+	case given["ops"]:
+		return UsageError("-ops and -duration both set the length of the run, so give only one")
+	case !given["retention"]:
+		// A queue that forgets no id grows for as long as it runs.
+		c.Retention = min(c.Duration/10, time.Second)
+	}
+	return nil
 }
 
 // Validate returns a [UsageError] for each field that is out of range.

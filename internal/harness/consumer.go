@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"cmp"
 	"context"
 	"strings"
 	"time"
@@ -32,20 +33,37 @@ func (c *client) consume(ctx context.Context) {
 
 func (c *client) receive(ctx context.Context) []history.Event {
 	e, maxItems := history.Event{Verb: history.Receive, Duration: c.Visibility}, c.batchSize()
+	givesUp := false
 	switch c.random.IntN(16) { // most receives are plain ones
 	case 0, 1:
-		e.Verb, maxItems = history.TryReceive, 1
+		e.Verb = history.TryReceive
 	case 2:
 		e.Duration = c.Visibility / 2
 	case 3:
 		// A receive that gives up must take nothing. A database doesn't promise that.
-		if c.target.Storage != Database {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithTimeout(ctx, upTo(c.random, shortPause))
-			defer cancel()
+		givesUp = c.target.Storage != Database
+	}
+	if c.Groups > 0 && c.chance(c.FromGroupRate) {
+		e.From = c.lastGroup // which is likely to have a new head
+		if e.From == "" || c.oneIn(2) {
+			e.From = c.drawGroup(c.random)
+		}
+		// The group may stay empty, so the consumer must not wait for it without a limit.
+		if !givesUp {
+			e.Verb = history.TryReceive
 		}
 	}
-	return c.send(ctx, request{Events: []history.Event{e}, MaxItems: maxItems}).Events
+	if e.Verb == history.TryReceive {
+		maxItems = 1
+	}
+	if givesUp {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, upTo(c.random, shortPause))
+		defer cancel()
+	}
+	events := c.send(ctx, request{Events: []history.Event{e}, MaxItems: maxItems}).Events
+	c.lastGroup = cmp.Or(events[0].Group, c.lastGroup)
+	return events
 }
 
 // withReceipt returns a call that presents a delivery's receipt.

@@ -10,37 +10,46 @@ import (
 // minOpsPerFault keeps every fault under load, however many a short run has.
 const minOpsPerFault = 100
 
-// injectFaults does the target's kills and faults. The load lasts until it returns.
-func (c *client) injectFaults() {
-	defer c.injecting.Store(false)
-	var schedule []Fault
-	for _, f := range append(slices.Clip(c.target.Faults), Fault{"kills", c.target.Kills, c.killOne}, Fault{"freezes", c.target.Freezes, c.freezeOne}) {
-		schedule = append(schedule, slices.Repeat([]Fault{f}, f.Times)...)
-	}
-	c.random.Shuffle(len(schedule), func(i, j int) { schedule[i], schedule[j] = schedule[j], schedule[i] })
-	for i, f := range schedule {
-		if !c.awaitOps(int64(c.Ops) * int64(i+1) / int64(len(schedule)+1)) {
-			return
-		}
-		if err := f.Inject(); err != nil {
-			c.stop(fmt.Errorf("%s, after %d: %w", f.Name, c.injected[f.Name], err))
-			return
-		}
-		c.injected[f.Name]++
-	}
-	if len(schedule) > 0 {
-		c.awaitOps(0)
-	}
+// A faultPlan is the target's kills and other faults. Only one client uses it at a time.
+type faultPlan struct {
+	order   []Fault
+	done    int
+	lastOps int64 // the run's operations when the last fault was over
 }
 
-// awaitOps waits until the run has made n operations, and some since the call.
-func (c *client) awaitOps(n int64) bool {
-	for n = max(n, c.ops.Load()+minOpsPerFault); c.ops.Load() < n; {
-		if !pause(c.ctx, shortPause) {
-			return false
+func (c *client) planFaults() {
+	kinds := append(slices.Clip(c.target.Faults), Fault{"kills", c.target.Kills, c.killOne}, Fault{"freezes", c.target.Freezes, c.freezeOne})
+	var order []Fault
+	for _, f := range kinds {
+		order = append(order, slices.Repeat([]Fault{f}, f.Times)...)
+	}
+	c.random.Shuffle(len(order), func(i, j int) { order[i], order[j] = order[j], order[i] })
+	c.faults.order = order
+	c.faultsPending.Store(len(order) > 0)
+}
+
+// injectFaults injects the faults that fall due in this round. They are spread
+// evenly over the run, and the load goes on for a while after the last.
+func (c *client) injectFaults() {
+	plan := &c.faults
+	for c.faultsPending.Load() && c.loading() {
+		switch {
+		case c.ops.Load() < plan.lastOps+minOpsPerFault:
+			pause(c.ctx, shortPause)
+		case plan.done == len(plan.order):
+			c.faultsPending.Store(false)
+		case c.shareDone() < float64(plan.done+1)/float64(len(plan.order)+1):
+			pause(c.ctx, shortPause)
+		default:
+			f := plan.order[plan.done]
+			if err := f.Inject(); err != nil {
+				c.stop(fmt.Errorf("%s, after %d: %w", f.Name, c.injected[f.Name], err))
+				return
+			}
+			c.injected[f.Name]++
+			plan.done, plan.lastOps = plan.done+1, c.ops.Load()
 		}
 	}
-	return true
 }
 
 func (c *client) anyChild() *remote { return c.hosts[c.random.IntN(len(c.hosts))].(*remote) }

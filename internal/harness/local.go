@@ -5,7 +5,7 @@ import "github.com/payq/payq"
 // OpenLocal is the [Opener] of queues in memory and on a journal.
 func OpenLocal(spec Spec) (Queue, error) {
 	cfg := payq.Config{
-		VisibilityTimeout: spec.Visibility, MaxDeliveries: spec.MaxDeliveries,
+		VisibilityTimeout: spec.Visibility, MaxDeliveries: spec.MaxDeliveries, Retention: spec.Retention,
 		Shards: spec.Shards, Capacity: spec.Capacity,
 	}
 	if spec.Storage == Journal {

@@ -44,6 +44,35 @@ func (c *Config) payment(n int64) payq.Payment {
 	return p
 }
 
+// numberOf returns the n of the payment with this id.
+func numberOf(id string) int64 {
+	_, digits, _ := strings.Cut(id, "-")
+	n, _ := strconv.ParseInt(digits, 10, 64) // 0 for an id that the queue made up, which is a violation already
+	return n
+}
+
+// tagHeader carries [history.Event.Tag]. The first submit of a payment has none, so
+// that most payments have no headers at all.
+const tagHeader = "submit"
+
+// withNewTag returns p with a tag that no other submit has.
+func (r *run) withNewTag(p payq.Payment) payq.Payment {
+	headers := map[string]string{}
+	maps.Copy(headers, p.Headers)
+	headers[tagHeader] = strconv.FormatUint(uint64(r.lastTag.Add(1)), 10)
+	p.Headers = headers
+	return p
+}
+
+func tagOf(p payq.Payment) uint32 {
+	text, tagged := p.Headers[tagHeader]
+	if !tagged {
+		return 0
+	}
+	tag, _ := strconv.ParseUint(text, 10, 32) // a damaged tag matches no submit of the id, or the wrong one
+	return uint32(tag)
+}
+
 func (c *Config) drawGroup(random *rand.Rand) string {
 	if c.Groups == 0 {
 		return ""
@@ -58,8 +87,10 @@ func contentOf(p payq.Payment) history.Content {
 	mix(p.Body)
 	if len(p.Headers) > 0 {
 		for _, name := range slices.Sorted(maps.Keys(p.Headers)) {
-			mix(name)
-			mix(p.Headers[name])
+			if name != tagHeader {
+				mix(name)
+				mix(p.Headers[name])
+			}
 		}
 	}
 	return history.Content{Amount: p.Amount, Group: p.Group, Digest: digest}

@@ -8,11 +8,6 @@ import (
 	"github.com/payq/payq/internal/history"
 )
 
-// loading reports whether producers should go on.
-func (r *run) loading() bool {
-	return r.ctx.Err() == nil && (r.ops.Load() < int64(r.Ops) || r.injecting.Load())
-}
-
 func (c *client) produce() {
 	for c.loading() {
 		if c.target.Capacity == 0 && c.unfinished.Load() >= int64(c.Backlog) {
@@ -26,7 +21,8 @@ func (c *client) produce() {
 		c.submit(batch)
 		for range batch {
 			if c.chance(c.CancelRate) {
-				c.callUntilAnswered(history.Event{Verb: history.Cancel, ID: c.knownPayment().ID})
+				p := c.knownPayment()
+				c.cancel(p.ID, p.Group)
 			}
 		}
 	}
@@ -45,15 +41,28 @@ func (c *client) nextPayment() payq.Payment {
 	default:
 		p.Amount++
 	}
-	return p
+	return c.withNewTag(p)
 }
 
-// knownPayment picks one that is long finished, one that is probably still in
-// the queue, or one that another producer is submitting at this moment.
+// knownPayment picks a hot payment, one that is long finished, one that is probably
+// still in the queue, or one that another producer is submitting at this moment.
 func (c *client) knownPayment() payq.Payment {
+	if c.oneIn(4) {
+		return c.payment(1 + c.random.Int64N(hotPayments))
+	}
 	next := c.lastPayment.Load() + 1
-	reach := [...]int64{next, int64(c.Backlog), int64(c.Producers)}[c.random.IntN(3)]
-	return c.payment(next - c.random.Int64N(min(reach, next)))
+	available := next - c.firstRecent + 1
+	reach := [...]int64{available, int64(c.Backlog), int64(c.Producers)}[c.random.IntN(3)]
+	return c.payment(next - c.random.Int64N(min(reach, available)))
+}
+
+// cancel cancels a payment, or sometimes its whole group.
+func (c *client) cancel(id, group string) {
+	if group != "" && c.chance(c.CancelGroupRate) {
+		c.callUntilAnswered(history.Event{Verb: history.CancelGroup, Content: history.Content{Group: group}})
+	} else {
+		c.callUntilAnswered(history.Event{Verb: history.Cancel, ID: id})
+	}
 }
 
 // submit offers the payments until each has an answer that a producer can act on.
@@ -62,7 +71,7 @@ func (c *client) submit(batch []payq.Payment) {
 		events := make([]history.Event, len(batch))
 		for i, p := range batch {
 			events[i] = history.Event{
-				Verb: history.Submit, ID: p.ID, Content: contentOf(p), Priority: int8(p.Priority), Duration: p.Delay,
+				Verb: history.Submit, ID: p.ID, Content: contentOf(p), Priority: int8(p.Priority), Duration: p.Delay, Tag: tagOf(p),
 			}
 		}
 		var again []payq.Payment
@@ -70,7 +79,7 @@ func (c *client) submit(batch []payq.Payment) {
 		for i, e := range c.send(context.Background(), request{Events: events, Payments: batch}).Events {
 			switch {
 			case e.Outcome == history.Unknown:
-				wait = retryPause
+				batch[i], wait = c.withNewTag(batch[i]), retryPause
 			case e.Outcome == history.Full && c.loading():
 				wait = shortPause
 			case e.Outcome == history.Skipped && c.loading():
@@ -86,24 +95,34 @@ func (c *client) submit(batch []payq.Payment) {
 	}
 }
 
-// operate redrives or cancels dead letters, which would otherwise block every group
-// in time. It stops when the load does, so the last dead letters stay for the audit.
+// operate resolves dead letters, which would otherwise block every group in time. It
+// stops when the load does, so the last dead letters of a run stay for the audit.
 func (c *client) operate() {
 	for c.loading() {
 		began := c.now()
-		rep := c.askUntilAnswered(c.ctx, survey)
+		dead := c.listDeadLetters()
 		took := c.now() - began
-		if rep.Answered {
-			// Calls of unknown outcome make the clients' own count drift.
-			c.unfinished.Store(int64(rep.Unfinished))
-		}
-		for _, id := range rep.Dead {
-			verb := history.Cancel
-			if c.oneIn(3) {
-				verb = history.Redrive
-			}
-			c.callUntilAnswered(history.Event{Verb: verb, ID: id})
-		}
+		c.resolve(dead)
 		pause(c.ctx, min(max(4*took, 2*shortPause), 5*retryPause))
+	}
+}
+
+func (c *client) listDeadLetters() []deadLetter {
+	rep := c.askUntilAnswered(c.ctx, survey)
+	if rep.Answered {
+		// Calls of unknown outcome make the clients' own count drift.
+		c.unfinished.Store(int64(rep.Unfinished))
+	}
+	return rep.Dead
+}
+
+// resolve redrives or cancels each dead letter.
+func (c *client) resolve(dead []deadLetter) {
+	for _, d := range dead {
+		if c.oneIn(3) {
+			c.callUntilAnswered(history.Event{Verb: history.Redrive, ID: d.ID})
+		} else {
+			c.cancel(d.ID, d.Group)
+		}
 	}
 }

@@ -1,8 +1,6 @@
 package harness
 
 import (
-	"maps"
-	"slices"
 	"time"
 
 	"github.com/payq/payq/internal/history"
@@ -37,6 +35,7 @@ type Report struct {
 	Storage      Storage        `json:"storage"`
 	Seed         uint64         `json:"seed"`
 	Ops          int            `json:"ops"`
+	Rounds       int            `json:"rounds"`
 	Seconds      float64        `json:"seconds"`
 	OpsPerSecond float64        `json:"ops_per_second"`
 	Counts       history.Counts `json:"counts"`
@@ -48,16 +47,7 @@ type Report struct {
 	ViolationCount int         `json:"violation_count"`
 	Violations     []Violation `json:"violations,omitempty"` // the first few
 
-	History *history.History `json:"-"`
-}
-
-// Latency describes the answered calls of one verb. A batch is one call.
-type Latency struct {
-	Verb  string        `json:"verb"`
-	Calls int           `json:"calls"`
-	P50   time.Duration `json:"p50_ns"`
-	P99   time.Duration `json:"p99_ns"`
-	P999  time.Duration `json:"p999_ns"`
+	History *history.History `json:"-"` // of the last round
 }
 
 // Violation is a broken promise, with every call on the payments that show it.
@@ -68,23 +58,38 @@ type Violation struct {
 	History  []string         `json:"history,omitempty"`
 }
 
-func (r *run) report(h *history.History, elapsed time.Duration, failure error) *Report {
-	result, ops := history.Check(h), int(r.ops.Load())
+// totals adds up the rounds of a run.
+type totals struct {
+	rounds    int
+	elapsed   time.Duration // loading and draining
+	counts    history.Counts
+	latencies latencyHistograms
+}
+
+func (t *totals) add(h *history.History, result history.Result) {
+	t.rounds++
+	t.counts.Add(result.Counts)
+	t.latencies.add(h.Events)
+}
+
+// report describes a run whose last round had this history and these violations.
+func (r *run) report(sum totals, h *history.History, violations []history.Violation, failure error) *Report {
+	ops := int(r.ops.Load())
 	report := &Report{
 		Format: reportFormat, Storage: r.target.Storage, Seed: r.Seed,
-		Ops: ops, Seconds: elapsed.Seconds(), OpsPerSecond: float64(ops) / max(elapsed, 1).Seconds(),
-		Counts: result.Counts, Injected: r.injected, Latencies: latencies(h.Events),
-		Error: errorText(failure), ViolationCount: len(result.Violations), History: h,
+		Ops: ops, Rounds: sum.rounds, Seconds: sum.elapsed.Seconds(), OpsPerSecond: float64(ops) / max(sum.elapsed, 1).Seconds(),
+		Counts: sum.counts, Injected: r.injected, Latencies: sum.latencies.table(),
+		Error: errorText(failure), ViolationCount: len(violations), History: h,
 	}
-	for _, v := range result.Violations[:min(len(result.Violations), violationsShown)] {
+	for _, v := range violations[:min(len(violations), violationsShown)] {
 		shown := Violation{Property: v.Property, Detail: v.Detail, IDs: v.IDs}
 		for _, e := range h.Of(v.IDs...) {
 			shown.History = append(shown.History, e.String())
 		}
 		report.Violations = append(report.Violations, shown)
 	}
-	switch missing := r.missingFaults(result.Counts); {
-	case len(result.Violations) > 0:
+	switch missing := r.missingFaults(sum.counts); {
+	case len(violations) > 0:
 		report.Verdict = Violated
 	case failure != nil:
 		report.Verdict = Failed
@@ -101,6 +106,10 @@ func (r *run) report(h *history.History, elapsed time.Duration, failure error) *
 // missingFaults names the faults that should have happened, and never did.
 func (c *Config) missingFaults(n history.Counts) []string {
 	healthy := 1 - c.PoisonRate // poison payments meet no other fault
+	var reuseRate float64
+	if c.Retention > 0 {
+		reuseRate = (c.DuplicateRate + c.ConflictRate) / 4 // repeats of the hot ids
+	}
 	var missing []string
 	for _, fault := range []struct {
 		name  string
@@ -109,6 +118,7 @@ func (c *Config) missingFaults(n history.Counts) []string {
 	}{
 		{"duplicates", n.Duplicates, c.DuplicateRate},
 		{"conflicts", n.Conflicts, c.ConflictRate},
+		{"reused ids", n.Reused, reuseRate},
 		{"expiries", n.Expiries, healthy * (c.CrashRate + c.LateAckRate/2)},
 		{"stale acks", n.StaleAcks, healthy * c.LateAckRate},
 		{"heartbeats", n.Heartbeats, healthy * c.HeartbeatRate},
@@ -121,22 +131,4 @@ func (c *Config) missingFaults(n history.Counts) []string {
 		}
 	}
 	return missing
-}
-
-func latencies(events []history.Event) []Latency {
-	byVerb := map[history.Verb][]time.Duration{}
-	for i := range events {
-		e := &events[i]
-		if e.Item == 0 && e.Verb != history.Restart && e.Outcome != history.Unknown && e.Outcome != history.Abandoned {
-			byVerb[e.Verb] = append(byVerb[e.Verb], e.End-e.Start)
-		}
-	}
-	var table []Latency
-	for _, verb := range slices.Sorted(maps.Keys(byVerb)) {
-		took := byVerb[verb]
-		slices.Sort(took)
-		rank := func(perMille int64) time.Duration { return took[(int64(len(took))*perMille+999)/1000-1] }
-		table = append(table, Latency{verb.String(), len(took), rank(500), rank(990), rank(999)})
-	}
-	return table
 }

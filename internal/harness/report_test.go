@@ -19,7 +19,10 @@ func TestPercentilesCountEachAnsweredCallOnce(t *testing.T) {
 			history.Event{Verb: history.Ack, Outcome: history.Unknown, End: time.Hour})
 	}
 	events = append(events, history.Event{Verb: history.Submit, Outcome: history.Duplicate, End: 7})
-	assert.Equal(t, []Latency{{"submit", 1, 7, 7, 7}, {"ack", 1000, 500, 990, 999}}, latencies(events))
+	var histograms latencyHistograms
+	histograms.add(events[:900])
+	histograms.add(events[900:])
+	assert.Equal(t, []Latency{{"submit", 1, 7, 7, 7}, {"ack", 1000, 500, 990, 999}}, histograms.table())
 }
 
 func TestFiguresAreWrittenForPeople(t *testing.T) {
@@ -39,4 +42,11 @@ func TestProgressWaitsForALongRunAndLeavesNothingBehind(t *testing.T) {
 	line.clear()
 	const text = "running: 1,500 of 2,000 operations, 2s"
 	assert.Equal(t, "\r"+text+"\r"+strings.Repeat(" ", len(text))+"\r", out.String())
+}
+
+func TestProgressOfATimedRunShowsItsDuration(t *testing.T) {
+	var out strings.Builder
+	line := progressLine{out: &out, duration: time.Hour}
+	line.show(Progress{"checking", 1500, 2 * time.Second})
+	assert.Equal(t, "\rchecking: 1,500 operations, 2s of 1h0m0s", out.String())
 }

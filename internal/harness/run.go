@@ -4,11 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"math/rand/v2"
 	"runtime/pprof"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -21,10 +19,7 @@ import (
 // delays explain. It is long because a slow machine is no violation.
 var baseStallTimeout = time.Minute
 
-const (
-	tick     = 100 * time.Millisecond
-	auditors = 8
-)
+const tick = 100 * time.Millisecond
 
 var errStalled = errors.New("no payment was accepted or finished")
 
@@ -46,22 +41,32 @@ type run struct {
 	ctx  context.Context // ends when the run is interrupted, stalls or fails
 	stop context.CancelCauseFunc
 
-	ops          atomic.Int64
-	progressMade atomic.Int64 // counts accepted, finished and audited payments, to detect a stall
-	unfinished   atomic.Int64 // an estimate, which paces the producers
-	lastPayment  atomic.Int64
-	injecting    atomic.Bool
-	drained      atomic.Bool
-	consuming    sync.WaitGroup // consumers, and the calls that they put off
-	clients      int32          // how many have been started
-	injected     map[string]int // belongs to injectFaults until the load ends
+	ops           atomic.Int64
+	progressMade  atomic.Int64 // counts accepted, finished and audited payments, to detect a stall
+	unfinished    atomic.Int64 // an estimate, which paces the producers
+	lastPayment   atomic.Int64
+	lastTag       atomic.Uint32
+	recorded      atomic.Int64 // events in this round
+	faultsPending atomic.Bool
+	drained       atomic.Bool
+	consuming     sync.WaitGroup // consumers, and the calls that they put off
+	clients       int32          // how many have been started
+
+	// These belong to injectFaults while a round's load runs.
+	faults   faultPlan
+	injected map[string]int
+
+	// These change only while no producer or operator runs.
+	lastRound   bool
+	firstRecent int64 // the number of the oldest payment that the round may repeat, hot ones aside
 
 	mu     sync.Mutex
 	chunks [][]history.Event
 }
 
 // Run drives the target with a workload, drains it, audits every payment and
-// judges the history. If ctx ends first, it judges what ran. It returns an error
+// judges the history, in as many rounds as that takes.
+// If ctx ends first, it judges what ran. It returns an error
 // only if the run could not begin. progress may be nil.
 func Run(ctx context.Context, cfg Config, target Target, progress func(Progress)) (*Report, error) {
 	if err := cfg.Validate(); err != nil {
@@ -76,38 +81,59 @@ func Run(ctx context.Context, cfg Config, target Target, progress func(Progress)
 	if progress == nil {
 		progress = func(Progress) {}
 	}
-	target.Visibility, target.MaxDeliveries = cfg.Visibility, cfg.MaxDeliveries
-	r := &run{Config: cfg, clock: clock{time.Now()}, target: target, progress: progress, injected: map[string]int{}}
+	target.Visibility, target.MaxDeliveries, target.Retention = cfg.Visibility, cfg.MaxDeliveries, cfg.Retention
+	r := &run{Config: cfg, clock: clock{time.Now()}, target: target, progress: progress, injected: map[string]int{}, firstRecent: 1}
 	r.ctx, r.stop = context.WithCancelCause(ctx)
 	defer func() { r.stop(nil) }()
-	h := &history.History{MaxDeliveries: cfg.MaxDeliveries, Capacity: target.Capacity, Slack: target.slack()}
 	if err := r.openHosts(); err != nil {
-		return nil, errors.Join(err, r.closeHosts(h))
+		return nil, errors.Join(err, r.closeHosts(new(history.History)))
 	}
+	r.newClient(math.MaxInt32).planFaults()
+	return r.playRounds(ctx), nil
+}
 
-	began := r.now()
-	err := r.supervise("running", r.drive)
-	elapsed := r.now() - began
-	var stall error
-	if cause := context.Cause(r.ctx); err == nil && errors.Is(cause, errStalled) {
-		// The audit goes ahead, to show which payments are stuck.
-		stall = cause
-		r.ctx, r.stop = context.WithCancelCause(ctx)
+// playRounds plays rounds until the load is complete, ctx ends or something goes wrong.
+func (r *run) playRounds(ctx context.Context) *Report {
+	var sum totals
+	var earlier history.Summary
+	for {
+		h := &history.History{
+			MaxDeliveries: r.MaxDeliveries, Capacity: r.target.Capacity, Retention: r.Retention,
+			Slack: r.target.slack(), Earlier: earlier,
+		}
+		began := r.now()
+		stuck := r.supervise("running", r.loadAndDrain)
+		sum.elapsed += r.now() - began
+		var failure error
+		if cause := context.Cause(r.ctx); stuck == nil && errors.Is(cause, errStalled) {
+			// The audit goes ahead, to show which payments are stuck.
+			failure = cause
+			r.ctx, r.stop = context.WithCancelCause(ctx)
+		}
+		if stuck == nil && r.ctx.Err() == nil {
+			stuck = r.audit(h)
+		}
+		if stuck != nil {
+			// Calls are stuck, so the queue can't be closed, and the history has holes.
+			return &Report{Format: reportFormat, Verdict: Failed, Storage: r.target.Storage, Seed: r.Seed, Error: stuck.Error()}
+		}
+		over := r.lastRound || failure != nil || !h.Audited
+		if over {
+			failure = errors.Join(failure, r.closeHosts(h)) // before the check, which judges leaks
+		}
+
+		r.progress(Progress{"checking", int(r.ops.Load()), r.now()})
+		var result history.Result
+		result, earlier = r.checkRound(h)
+		sum.add(h, result)
+		if over || len(result.Violations) > 0 {
+			failure = errors.Join(failure, r.closeHosts(h))
+			if cause := context.Cause(r.ctx); !errors.Is(cause, context.Cause(ctx)) {
+				failure = errors.Join(cause, failure)
+			}
+			return r.report(sum, h, result.Violations, failure)
+		}
 	}
-	if err == nil && r.ctx.Err() == nil {
-		err = r.audit(h)
-	}
-	if err != nil {
-		// Calls are stuck, so the queue can't be closed, and the history has holes.
-		return &Report{Format: reportFormat, Verdict: Failed, Storage: target.Storage, Seed: cfg.Seed, Error: err.Error()}, nil
-	}
-	err = errors.Join(stall, r.closeHosts(h))
-	if cause := context.Cause(r.ctx); !errors.Is(cause, context.Cause(ctx)) {
-		err = errors.Join(cause, err)
-	}
-	progress(Progress{"checking", int(r.ops.Load()), r.now()})
-	h.Events, r.chunks = slices.Concat(r.chunks...), nil
-	return r.report(h, elapsed, err), nil
 }
 
 func (r *run) openHosts() error {
@@ -149,64 +175,6 @@ func (r *run) start(group *sync.WaitGroup, role func(*client)) {
 		defer c.flush()
 		role(c)
 	})
-}
-
-// drive loads the queue and then lets the consumers drain it.
-func (r *run) drive() {
-	ctx, dismissConsumers := context.WithCancel(r.ctx)
-	defer r.consuming.Wait()
-	defer dismissConsumers()
-	for range r.Consumers {
-		r.start(&r.consuming, func(c *client) { c.consume(ctx) })
-	}
-	var load sync.WaitGroup
-	r.injecting.Store(true)
-	for range r.Producers {
-		r.start(&load, (*client).produce)
-	}
-	r.start(&load, (*client).operate)
-	r.start(&load, (*client).injectFaults)
-	load.Wait()
-	r.drained.Store(r.newClient(0).askUntilAnswered(r.ctx, awaitIdle).Answered)
-}
-
-// audit looks up every id that was ever offered. A journal is reopened first,
-// so that the answers come from its files.
-func (r *run) audit(h *history.History) error {
-	if r.target.Storage == Journal {
-		err := r.closeHosts(h)
-		r.recordRestart()
-		if err = errors.Join(err, r.openHosts()); err != nil {
-			r.stop(fmt.Errorf("reopening the journal: %w", err))
-			return nil
-		}
-	}
-	ids := r.offeredIDs()
-	return r.supervise("auditing", func() {
-		var group sync.WaitGroup
-		for share := range slices.Chunk(ids, len(ids)/auditors+1) {
-			r.start(&group, func(c *client) {
-				for i := 0; i < len(share) && c.ctx.Err() == nil; i++ {
-					c.callUntilAnswered(history.Event{Verb: history.Lookup, ID: share[i]})
-				}
-			})
-		}
-		group.Wait()
-		h.Unfinished = r.newClient(0).askUntilAnswered(r.ctx, survey).Unfinished
-		h.Audited = r.ctx.Err() == nil
-	})
-}
-
-func (r *run) offeredIDs() []string {
-	ids := map[string]struct{}{}
-	for _, chunk := range r.chunks {
-		for i := range chunk {
-			if chunk[i].Verb == history.Submit {
-				ids[chunk[i].ID] = struct{}{}
-			}
-		}
-	}
-	return slices.Collect(maps.Keys(ids))
 }
 
 // supervise runs work and shows its progress. It stops a run that stands still,
@@ -268,9 +236,12 @@ func (r *run) countOperations(events []history.Event) {
 			accepted++
 		case e.Verb == history.Ack, e.Verb == history.Cancel:
 			finished++
+		case e.Verb == history.CancelGroup:
+			finished += int64(e.Count)
 		}
 		ops++
 	}
+	r.recorded.Add(int64(len(events)))
 	r.ops.Add(ops)
 	if n := accepted + finished + audited; n > 0 {
 		r.progressMade.Add(n)

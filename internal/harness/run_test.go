@@ -142,6 +142,56 @@ func TestABugInTheQueueIsAViolation(t *testing.T) {
 	}
 }
 
+func TestAWrongRetentionIsAViolation(t *testing.T) {
+	for property, retention := range map[history.Property]struct{ promised, kept time.Duration }{
+		history.NothingLost:  {time.Hour, time.Millisecond},
+		history.AcceptedOnce: {time.Hour, time.Millisecond},
+		history.Forgotten:    {time.Millisecond, time.Hour},
+	} {
+		cfg := short()
+		cfg.Retention = retention.promised
+		requireBroken(t, property, mustRun(t, cfg, Target{Spec: Spec{Storage: Memory}, Open: func(spec Spec) (Queue, error) {
+			spec.Retention = retention.kept
+			return OpenLocal(spec)
+		}}))
+	}
+}
+
+// headOnly cancels nothing but the head of a group that it is asked to cancel.
+type headOnly struct{ Queue }
+
+func (q headOnly) CancelGroup(ctx context.Context, group string) (int, error) {
+	for head, err := range q.List(ctx, payq.StateDead) {
+		if err == nil && head.Group == group {
+			if _, err := q.Cancel(ctx, head.ID); err == nil {
+				return 1, nil
+			}
+		}
+	}
+	return q.Queue.CancelGroup(ctx, group)
+}
+
+// anyGroup ignores the options of a TryReceive.
+type anyGroup struct{ Queue }
+
+func (q anyGroup) TryReceive(ctx context.Context, _ ...payq.ReceiveOption) (payq.Message, error) {
+	return q.Queue.TryReceive(ctx)
+}
+
+func TestABugInAGroupVerbIsAViolation(t *testing.T) {
+	cfg := short()
+	cfg.Groups, cfg.CancelGroupRate, cfg.PoisonRate, cfg.Visibility = 16, 1, 0.05, 10*time.Millisecond
+	for property, withBug := range map[history.Property]func(Queue) Queue{
+		history.GroupCanceled: func(q Queue) Queue { return headOnly{q} },
+		history.GroupFilter:   func(q Queue) Queue { return anyGroup{q} },
+	} {
+		requireBroken(t, property, mustRun(t, cfg, Target{Spec: Spec{Storage: Memory}, Open: func(spec Spec) (Queue, error) {
+			q, err := OpenLocal(spec)
+			return withBug(q), err
+		}}))
+	}
+}
+
 func TestAGoroutineThatOutlivesTheQueueIsAViolation(t *testing.T) {
 	shorten(t, &leakTimeout, 0)
 	release := make(chan struct{})
@@ -247,6 +297,10 @@ func TestAFaultThatNeverHappenedProvesNothing(t *testing.T) {
 		cfg.missingFaults(history.Counts{Accepted: 30_000, Deliveries: 30_000}))
 	assert.Empty(t, cfg.missingFaults(history.Counts{Accepted: 100, Deliveries: 100}), "too short a run to expect any")
 
+	cfg.Retention = time.Hour
+	assert.Equal(t, []string{"reused ids"}, cfg.missingFaults(met))
+
+	met.Reused = 1
 	met.Nacks, cfg.NackRate = 0, 0
 	assert.Empty(t, cfg.missingFaults(met), "not asked for")
 }
@@ -257,7 +311,7 @@ func TestAVerdictOfInconclusiveNamesTheMissingFault(t *testing.T) {
 	h := mustRun(t, cfg, faulty{}.target()).History
 
 	cfg.ConflictRate = 0.5
-	report := (&run{Config: cfg}).report(h, time.Second, nil)
+	report := (&run{Config: cfg}).report(totals{counts: history.Check(h).Counts}, h, nil, nil)
 	assert.Equal(t, Inconclusive, report.Verdict)
 	assert.Contains(t, report.String(), "INCONCLUSIVE: the run had no conflicts")
 }

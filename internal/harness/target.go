@@ -43,9 +43,9 @@ type Spec struct {
 	// CallTimeout ends a call that takes longer, and its outcome is then unknown.
 	// 0 means no limit. It is meant for a Database whose connections may go silent.
 	CallTimeout time.Duration
-	// Run takes these two from the workload.
-	Visibility    time.Duration
-	MaxDeliveries int
+	// Run takes these three from the workload.
+	Visibility, Retention time.Duration
+	MaxDeliveries         int
 }
 
 // An Opener opens a handle on a queue.
@@ -69,7 +69,7 @@ type Target struct {
 
 // A Fault is a failure caused from outside the queue, such as a cut connection.
 // Faults and kills come one at a
-// time, in a seeded order, spread evenly over the run's operations.
+// time, in a seeded order, spread evenly over the run.
 type Fault struct {
 	Name   string // a plural, for the report
 	Times  int
@@ -79,7 +79,7 @@ type Fault struct {
 // slack is how far the queue's clock may differ from the history's. A stored time
 // is converted to the wall clock and back, and those conversions aren't exact.
 func (t *Target) slack() time.Duration {
-	if t.Storage == Database || t.Kills > 0 {
+	if t.Storage == Database || t.Kills > 0 || t.Storage == Journal && t.Retention > 0 {
 		return 5 * time.Millisecond
 	}
 	return 0

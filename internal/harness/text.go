@@ -20,11 +20,16 @@ func (r *Report) String() string {
 		fmt.Fprintf(&b, "%-9s %s\n", label, format)
 	}
 	n := r.Counts
-	row("run", fmt.Sprintf("# operations in %.2f s (#/s), %s, seed %d", r.Seconds, r.Storage, r.Seed), r.Ops, int(r.OpsPerSecond))
+	run := fmt.Sprintf("# operations in %.2f s (#/s), %s, seed %d", r.Seconds, r.Storage, r.Seed)
+	if r.Rounds > 1 {
+		run += ", " + withCommas(r.Rounds) + " rounds"
+	}
+	row("run", run, r.Ops, int(r.OpsPerSecond))
 	row("payments", "# accepted: # completed, # canceled, # dead, # behind a dead one",
 		n.Accepted, n.Completed, n.Canceled, n.Dead, n.Blocked)
-	row("submits", "# duplicates, # conflicts, # refused as full", n.Duplicates, n.Conflicts, n.Full)
+	row("submits", "# duplicates, # conflicts, # refused as full, # forgotten ids reused", n.Duplicates, n.Conflicts, n.Full, n.Reused)
 	row("leases", "# deliveries, # expiries, # stale acks, # heartbeats", n.Deliveries, n.Expiries, n.StaleAcks, n.Heartbeats)
+	row("groups", "# deliveries from a named group, # groups canceled", n.FromGroup, n.GroupCancels)
 	row("failures", "# nacks, # dead letters, # redrives", n.Nacks, n.DeadLetters, n.Redrives)
 	if len(r.Injected) > 0 || n.Unknown > 0 {
 		var harm string
@@ -34,10 +39,10 @@ func (r *Report) String() string {
 		row("injected", harm+"unknown outcomes: #", n.Unknown)
 	}
 
-	const columns = "%-11s %10s %9s %9s %9s\n"
+	const columns = "%-12s %10s %9s %9s %9s\n"
 	fmt.Fprintf(&b, "\n"+columns, "verb", "calls", "p50", "p99", "p99.9")
 	for _, l := range r.Latencies {
-		fmt.Fprintf(&b, columns, l.Verb, withCommas(l.Calls), rounded(l.P50), rounded(l.P99), rounded(l.P999))
+		fmt.Fprintf(&b, columns, l.Verb, withCommas(l.Calls), l.P50, l.P99, l.P999)
 	}
 	for _, v := range r.Violations {
 		fmt.Fprintf(&b, "\n%s: %s\n", v.Property, v.Detail)

@@ -1,36 +1,19 @@
 package history
 
-import (
-	"fmt"
-	"slices"
-)
+import "slices"
 
 func (p *payment) endedAs(s State) bool { return p.audit != nil && p.audit.State == s }
 
-// endState returns the state that the audit found p in or, without an audit,
-// the one that a confirmed call left it in.
+// endState returns the state that p ended in, or 0 if nothing shows it. If either an
+// ack or a cancel can have finished p, it returns one of their states.
 func (p *payment) endState() State {
-	if p.audit != nil {
+	switch {
+	case p.audit != nil:
 		return p.audit.State
-	}
-	return p.confirmedFinish()
-}
-
-// confirmedFinish returns the state that a successful ack or cancel left p in, or 0.
-func (p *payment) confirmedFinish() State {
-	for _, e := range p.finishers() {
-		if e.Outcome == OK {
-			return finishedBy(e)
-		}
+	case p.finishBy != never:
+		return p.endStates[0]
 	}
 	return 0
-}
-
-func finishedBy(e *Event) State {
-	if e.Verb == Ack {
-		return Completed
-	}
-	return Canceled
 }
 
 // checkAudit compares where each payment ended with what its calls were told.
@@ -41,50 +24,43 @@ func (c *checker) checkAudit() {
 	}
 	unfinished := 0
 	for _, p := range c.payments {
-		if p.accept == nil {
-			continue
-		}
-		state := p.endState()
-		if n := ends[state]; n != nil {
+		if n := ends[p.endState()]; n != nil {
 			*n++
 		}
-		if state != 0 && state != Completed && state != Canceled {
+		if p.audit != nil {
 			unfinished++
-		}
-		if c.Audited || p.audit != nil {
-			c.checkEnd(p)
+			c.checkUnfinished(p)
+		} else if lookup := c.byID[p.id].lookup; lookup == nil && c.Audited || lookup != nil && p.finishBy == never {
+			c.report(NothingLost, p.id, "an accepted payment is gone, and no call finished it: %v", p.accept)
 		}
 	}
 	if c.Audited && unfinished != c.Unfinished {
-		c.Violations = append(c.Violations, Violation{
-			Property: NothingLeft,
-			Detail:   fmt.Sprintf("the queue counts %d unfinished payments, where the audit found %d", c.Unfinished, unfinished),
-		})
+		c.reportAll(NothingLeft, nil, "the queue counts %d unfinished payments, where the audit found %d", c.Unfinished, unfinished)
 	}
 }
 
-func (c *checker) checkEnd(p *payment) {
-	if p.audit == nil || p.audit.Outcome != OK {
-		c.report(NothingLost, p, "an accepted payment is gone")
-		return
-	}
-	state := p.audit.State
-	if want := p.confirmedFinish(); want != 0 {
-		if state != want {
-			c.report(FinishedOnce, p, "the payment was %s, and is now %s", want, state)
-		}
-		return
-	}
-	switch {
-	case state == Completed || state == Canceled:
-		if !slices.ContainsFunc(p.finishers(), func(e *Event) bool { return finishedBy(e) == state }) {
-			c.report(NothingLost, p, "the payment is %s, and no call made it so", state)
-		}
+// checkUnfinished checks that a payment which outlasted the drain had a reason to.
+func (c *checker) checkUnfinished(p *payment) {
+	switch state := p.audit.State; {
+	case p.finishBy != never:
+		c.report(FinishedOnce, p.id, "the payment was %s, and is now %s", p.endStates[0], state)
 	case state == Dead:
 		if !c.mayBeDead(p) {
-			c.report(DeadLetters, p, "the payment is dead, without a rejection or a last delivery")
+			c.report(DeadLetters, p.id, "the payment is dead, without a rejection or a last delivery")
 		}
 	case state != Blocked || p.accept.Group == "":
-		c.report(NothingLeft, p, "the payment is still %s after the drain", state)
+		c.report(NothingLeft, p.id, "the payment is still %s after the drain", state)
+	}
+}
+
+// checkFinalState checks a lookup that found its id finished against the payments
+// that the id can have stood for.
+func (c *checker) checkFinalState(candidates []*payment, lookup *Event) {
+	switch last := candidates[len(candidates)-1]; {
+	case slices.ContainsFunc(candidates, func(p *payment) bool { return slices.Contains(p.endStates, lookup.State) }):
+	case len(last.finishers) == 1 && last.finishers[0].finishedItsPayment():
+		c.report(FinishedOnce, last.id, "the payment was %s, and is now %s", last.endStates[0], lookup.State)
+	default:
+		c.report(NothingLost, last.id, "the payment is %s, and no call made it so", lookup.State)
 	}
 }

@@ -45,6 +45,10 @@ func found(id string, state State) builder {
 	return b
 }
 
+func cancelGroup(at int, count int32) builder {
+	return call(at, CancelGroup, "").in("g").with(func(e *Event) { e.Count = count })
+}
+
 func restart(at int) builder { return call(at, Restart, "").until(at) }
 
 func (b builder) gets(o Outcome) builder      { b.Outcome = o; return b }
@@ -54,6 +58,8 @@ func (b builder) until(end int) builder       { b.End = time.Duration(end) * ms;
 func (b builder) lasting(d int) builder       { b.Duration = time.Duration(d) * ms; return b }
 func (b builder) by(client int32) builder     { b.Client = client; return b }
 func (b builder) priority(p int8) builder     { b.Priority = p; return b }
+func (b builder) tag(n uint32) builder        { b.Tag = n; return b }
+func (b builder) from(group string) builder   { b.From = group; return b }
 func (b builder) with(f func(*Event)) builder { f(&b.Event); return b }
 
 func of(calls ...builder) *History {
@@ -71,3 +77,10 @@ func (h *History) audited(unfinished int) *History {
 func (h *History) limit(deliveries int) *History { h.MaxDeliveries = deliveries; return h }
 func (h *History) capacity(n int) *History       { h.Capacity = n; return h }
 func (h *History) slack(d int) *History          { h.Slack = time.Duration(d) * ms; return h }
+func (h *History) retention(d int) *History      { h.Retention = time.Duration(d) * ms; return h }
+
+// after makes h the round that follows earlier.
+func (h *History) after(earlier *History) *History {
+	_, h.Earlier = CheckRound(earlier, func(string) bool { return true })
+	return h
+}

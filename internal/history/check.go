@@ -3,7 +3,9 @@ package history
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math"
+	"reflect"
 	"slices"
 	"time"
 )
@@ -13,7 +15,8 @@ type Property string
 
 // The properties.
 const (
-	AcceptedOnce   Property = "accepted-once"   // an id is accepted once, and a repeat gets the fitting refusal
+	AcceptedOnce   Property = "accepted-once"   // an id is accepted once while it is remembered, and a repeat gets the right refusal
+	Forgotten      Property = "forgotten"       // a finished id is unknown after two retentions
 	FinishedOnce   Property = "finished-once"   // a payment is acked or canceled once, and is then gone
 	Intact         Property = "intact"          // what comes out is what went in
 	ExclusiveLease Property = "exclusive-lease" // a payment's leases never overlap
@@ -22,6 +25,8 @@ const (
 	LiveHonoured   Property = "live-honoured"   // a lease lasts as long as its holder was told
 	Fencing        Property = "fencing"         // generations rise, for a payment and for a group
 	GroupOrder     Property = "group-order"     // a group's payments never overlap or pass each other
+	GroupCanceled  Property = "group-canceled"  // a CancelGroup cancels all of its group or none, and counts them
+	GroupFilter    Property = "group-filter"    // a receive from a group takes that group's ready head, and nothing else
 	DelayKept      Property = "delay-kept"      // nothing is delivered before it is due
 	PriorityKept   Property = "priority-kept"   // no receive overlooks a ready payment of higher priority
 	DeadLetters    Property = "dead-letters"    // deliveries are counted, and a payment dies exactly when it should
@@ -40,22 +45,33 @@ type Violation struct {
 
 // Counts says how much of interest happened in a history.
 type Counts struct {
-	Accepted    int `json:"accepted"`
-	Duplicates  int `json:"duplicates"`
-	Conflicts   int `json:"conflicts"`
-	Full        int `json:"full"`
-	Deliveries  int `json:"deliveries"`
-	Expiries    int `json:"expiries"` // leases that ran out, not those that a restart ended
-	StaleAcks   int `json:"stale_acks"`
-	Heartbeats  int `json:"heartbeats"`
-	Nacks       int `json:"nacks"`
-	DeadLetters int `json:"dead_letters"` // deaths, of which a redriven payment can have several
-	Redrives    int `json:"redrives"`
-	Unknown     int `json:"unknown"`
-	Completed   int `json:"completed"`
-	Canceled    int `json:"canceled"`
-	Dead        int `json:"dead"`
-	Blocked     int `json:"blocked"`
+	Accepted     int `json:"accepted"`
+	Reused       int `json:"reused"` // accepted under an id that had been forgotten
+	Duplicates   int `json:"duplicates"`
+	Conflicts    int `json:"conflicts"`
+	Full         int `json:"full"`
+	Deliveries   int `json:"deliveries"`
+	FromGroup    int `json:"from_group"` // deliveries to a receive that asked for a group
+	Expiries     int `json:"expiries"`   // leases that ran out, not those that a restart ended
+	StaleAcks    int `json:"stale_acks"`
+	Heartbeats   int `json:"heartbeats"`
+	Nacks        int `json:"nacks"`
+	DeadLetters  int `json:"dead_letters"` // deaths, of which a redriven payment can have several
+	Redrives     int `json:"redrives"`
+	GroupCancels int `json:"group_cancels"` // those that canceled something
+	Unknown      int `json:"unknown"`
+	Completed    int `json:"completed"`
+	Canceled     int `json:"canceled"`
+	Dead         int `json:"dead"`
+	Blocked      int `json:"blocked"`
+}
+
+// Add adds the counts of another round.
+func (n *Counts) Add(other Counts) {
+	sum, more := reflect.ValueOf(n).Elem(), reflect.ValueOf(other)
+	for i := range sum.NumField() {
+		sum.Field(i).SetInt(sum.Field(i).Int() + more.Field(i).Int())
+	}
 }
 
 // Result is the judgement of a history.
@@ -71,36 +87,78 @@ type checker struct {
 	*History
 	Result
 
-	payments     []*payment // in order of first mention, so that results are deterministic
-	byID         map[string]*payment
+	records []*idRecord // in order of first mention, so that results are deterministic
+	byID    map[string]*idRecord
+	// This round's payments, by whether they are confirmed.
+	payments, unconfirmed []*payment
+
 	restarts     []time.Duration     // sorted
 	lostReceives spanIndex           // receives of unknown outcome, which may have leased anything
 	receives     []*Event            // those that delivered, or found the queue empty
 	refusals     []*Event            // submits that found it full
-	ready        map[int8]*spanIndex // by priority, spans in which a payment was certainly ready
+	groupCancels map[string][]*Event // by group, in order of their start
+	generations  map[string]uint64   // the highest so far, by group
+
+	// Spans in which a payment was certainly ready.
+	readyByPriority map[int8]*spanIndex
+	readyByGroup    map[string]*spanIndex
 }
 
 // Check judges h, and leaves it unchanged.
-func Check(h *History) Result {
-	c := &checker{History: h, byID: map[string]*payment{}, ready: map[int8]*spanIndex{}}
+func Check(h *History) Result { return check(h).Result }
+
+func check(h *History) *checker {
+	c := &checker{
+		History: h, byID: map[string]*idRecord{}, groupCancels: map[string][]*Event{}, generations: map[string]uint64{},
+		readyByPriority: map[int8]*spanIndex{}, readyByGroup: map[string]*spanIndex{},
+	}
+	maps.Copy(c.generations, h.Earlier.generations)
 	c.index()
+	for _, r := range c.records {
+		c.checkRecord(r)
+	}
 	for _, p := range c.payments {
-		c.checkAcceptance(p)
-		c.checkLeases(p)
-		c.checkFinish(p)
 		c.checkDeliveryCounts(p)
 	}
+	c.Counts.Accepted = len(c.payments)
 	c.checkGroups()
-	c.checkPriorities()
+	c.checkReceives()
 	c.checkCapacity()
 	c.checkAudit()
 	if h.Leaked != "" {
-		c.Violations = append(c.Violations, Violation{Property: NoLeak, Detail: h.Leaked})
+		c.reportAll(NoLeak, nil, "%s", h.Leaked)
 	}
-	return c.Result
+	return c
 }
 
-// index sorts the events by payment.
+// checkRecord works out which payments an id stood for, and checks each of them.
+func (c *checker) checkRecord(r *idRecord) {
+	c.assignToPayments(r)
+	for _, p := range r.payments {
+		if !p.fromEarlierRound {
+			c.checkLeases(p)
+			c.checkFinish(r, p)
+		}
+	}
+	// A payment that was never seen, and that no call can have finished, would have
+	// been found by the lookup. So its submit did nothing.
+	r.payments = slices.DeleteFunc(r.payments, func(p *payment) bool {
+		return !p.confirmed && r.lookup != nil && p.finishFrom == never
+	})
+	c.checkID(r)
+	c.assignRedrives(r)
+	for _, p := range r.payments {
+		switch {
+		case p.fromEarlierRound:
+		case p.confirmed:
+			c.payments = append(c.payments, p)
+		default:
+			c.unconfirmed = append(c.unconfirmed, p)
+		}
+	}
+}
+
+// index sorts the events by id and by kind.
 func (c *checker) index() {
 	for i := range c.Events {
 		if e := &c.Events[i]; e.Verb == Restart {
@@ -109,7 +167,8 @@ func (c *checker) index() {
 	}
 	slices.Sort(c.restarts)
 
-	issued := map[string]*Event{}
+	issued := map[string]*lease{} // by receipt
+	var uses []*Event
 	for i := range c.Events {
 		e := &c.Events[i]
 		c.count(e)
@@ -117,28 +176,38 @@ func (c *checker) index() {
 		case Restart:
 		case Receive, TryReceive:
 			c.indexReceive(e, issued)
-		case Submit:
-			p := c.payment(e.ID)
-			p.submits = append(p.submits, e)
-			if e.Outcome == OK {
-				p.position = i
-			}
 		case Ack, Extend, Nack, Postpone, Reject:
-			p := c.payment(e.ID)
-			p.uses = append(p.uses, e)
-		case Redrive, Cancel:
-			p := c.payment(e.ID)
-			p.commands = append(p.commands, e)
+			uses = append(uses, e)
+		case CancelGroup:
+			c.groupCancels[e.Group] = append(c.groupCancels[e.Group], e)
 		case Lookup:
 			if e.Outcome != Unknown {
-				c.payment(e.ID).audit = e
+				c.record(e.ID).lookup = e
+			}
+		case Submit, Redrive, Cancel:
+			r := c.record(e.ID)
+			if e.Verb == Submit && e.mayHaveWorked() {
+				p := &payment{id: e.ID, accept: e, position: i, confirmed: e.Outcome == OK, acceptedBy: c.latestEffect(e)}
+				r.payments = append(r.payments, p)
+			} else {
+				r.answers = append(r.answers, e)
 			}
 		}
+	}
+	for _, e := range uses {
+		if l := issued[e.Receipt]; l != nil && l.grant.ID == e.ID {
+			l.uses = append(l.uses, e)
+		} else if e.Outcome == OK {
+			c.report(StaleRefused, e.ID, "%s succeeded with a receipt that was never issued for this payment", e.Verb)
+		}
+	}
+	for _, calls := range c.groupCancels {
+		slices.SortStableFunc(calls, byStart)
 	}
 	c.lostReceives.build()
 }
 
-func (c *checker) indexReceive(e *Event, issued map[string]*Event) {
+func (c *checker) indexReceive(e *Event, issued map[string]*lease) {
 	switch e.Outcome {
 	case Unknown:
 		c.lostReceives.add(span{from: e.Start, to: c.latestEffect(e)})
@@ -146,12 +215,11 @@ func (c *checker) indexReceive(e *Event, issued map[string]*Event) {
 		c.receives = append(c.receives, e)
 	case OK:
 		c.receives = append(c.receives, e)
-		p := c.payment(e.ID)
-		if first, again := issued[e.Receipt]; again {
-			c.reportPair(UniqueReceipt, c.payment(first.ID), p, "receipt %s was issued twice", e.Receipt)
+		if first := issued[e.Receipt]; first != nil {
+			c.reportAll(UniqueReceipt, []string{first.grant.ID, e.ID}, "receipt %s was issued twice", e.Receipt)
 		}
-		issued[e.Receipt] = e
-		p.leases = append(p.leases, &lease{grant: e})
+		r, l := c.record(e.ID), &lease{grant: e}
+		issued[e.Receipt], r.leases = l, append(r.leases, l)
 	default:
 	}
 }
@@ -172,6 +240,11 @@ func (c *checker) count(e *Event) {
 	case e.Outcome != OK:
 	case e.Verb == Receive || e.Verb == TryReceive:
 		c.Counts.Deliveries++
+		if e.From != "" {
+			c.Counts.FromGroup++
+		}
+	case e.Verb == CancelGroup && e.Count > 0:
+		c.Counts.GroupCancels++
 	case e.Verb == Extend && e.Duration > 0:
 		c.Counts.Heartbeats++
 	case e.Verb == Nack:
@@ -181,14 +254,18 @@ func (c *checker) count(e *Event) {
 	}
 }
 
-func (c *checker) payment(id string) *payment {
-	p := c.byID[id]
-	if p == nil {
-		p = &payment{id: id}
-		c.byID[id] = p
-		c.payments = append(c.payments, p)
+// record returns the record of an id, and makes it at the id's first mention.
+func (c *checker) record(id string) *idRecord {
+	r := c.byID[id]
+	if r == nil {
+		r = &idRecord{id: id}
+		for _, p := range c.Earlier.payments[id] {
+			r.payments = append(r.payments, &p)
+		}
+		c.byID[id] = r
+		c.records = append(c.records, r)
 	}
-	return p
+	return r
 }
 
 // latestEffect returns the latest instant at which e can have taken effect.
@@ -214,13 +291,12 @@ func (c *checker) mayHaveUnseenLease(from, to time.Duration) bool {
 	return ok && s.to >= from
 }
 
-func (c *checker) report(broken Property, p *payment, format string, args ...any) {
-	c.reportPair(broken, p, p, format, args...)
+func (c *checker) report(broken Property, id string, format string, args ...any) {
+	c.reportAll(broken, []string{id}, format, args...)
 }
 
-func (c *checker) reportPair(broken Property, a, b *payment, format string, args ...any) {
-	ids := slices.Compact([]string{a.id, b.id})
-	c.Violations = append(c.Violations, Violation{broken, ids, fmt.Sprintf(format, args...)})
+func (c *checker) reportAll(broken Property, ids []string, format string, args ...any) {
+	c.Violations = append(c.Violations, Violation{broken, slices.Compact(ids), fmt.Sprintf(format, args...)})
 }
 
 func byStart(a, b *Event) int { return cmp.Compare(a.Start, b.Start) }

@@ -12,32 +12,50 @@ import (
 func TestWhatSomeOrderOfInstantsExplainsIsSound(t *testing.T) {
 	lostReceive := call(5, Receive, "").gets(Unknown)
 	for name, h := range map[string]*History{
-		"nothing happened":                     of().audited(0),
-		"a cycle":                              leased(ack(20, "a", 1), found("a", Completed)).audited(0),
-		"a repeat that overtakes the original": of(submit(0, "a").until(10), submit(2, "a").gets(Duplicate)),
-		"a delivery before the submit returns": of(submit(0, "a").until(20), receive(10, "a", 1)),
-		"an ack that began in time":            leased(ack(110, "a", 1).until(500)),
-		"an ack that may have been late":       leased(ack(20, "a", 1).until(110).gets(Stale)),
-		"the loser of two acks at once":        leased(ack(20, "a", 1), ack(20, "a", 1).gets(Stale)),
-		"an ack under a heartbeat":             leased(present(90, Extend, "a", 1).lasting(100), ack(180, "a", 1)),
-		"a lease given up":                     leased(present(20, Extend, "a", 1), redeliver(22, "a", 2, 2)),
-		"a redelivery at the deadline":         leased(redeliver(109, "a", 2, 2)),
-		"clocks that differ within the slack":  leased(ack(112, "a", 1)).slack(2),
-		"a postponement isn't counted":         leased(present(20, Postpone, "a", 1), redeliver(30, "a", 2, 1)).limit(1),
-		"a redrive counts afresh":              leased(call(200, Redrive, "a"), redeliver(210, "a", 2, 1)).limit(1),
-		"a restart ends a lease":               leased(restart(20), ack(25, "a", 1).gets(Stale), redeliver(30, "a", 2, 2)),
-		"a restart may hide a delivery":        of(submit(0, "a"), restart(5), redeliver(10, "a", 1, 1)),
-		"an unknown submit that worked":        of(submit(0, "a").gets(Unknown), submit(5, "a").gets(Duplicate)),
-		"an unknown submit that didn't":        of(submit(0, "a").gets(Unknown), found("a", 0).gets(NotFound)).audited(0),
-		"the later of two unknown submits":     of(submit(0, "a").amount(7).gets(Unknown), submit(2, "a").gets(Unknown), receive(10, "a", 1)),
-		"an unknown ack that worked":           leased(ack(20, "a", 1).gets(Unknown), ack(30, "a", 1).gets(Stale), found("a", Completed)).audited(0),
-		"an unknown ack that didn't":           leased(ack(20, "a", 1).gets(Unknown), redeliver(200, "a", 2, 2), ack(210, "a", 2)),
-		"a delivery that nobody heard of":      of(submit(0, "a"), lostReceive, call(50, TryReceive, "").gets(Empty), redeliver(200, "a", 2, 2)),
-		"a death that nobody heard of":         of(submit(0, "a"), lostReceive, found("a", Dead)).limit(1).audited(1),
-		"a group in order":                     queued(receive(10, "a", 1), ack(20, "a", 1).until(40), receive(30, "b", 2)),
-		"a canceled head":                      queued(call(10, Cancel, "a"), receive(30, "b", 2)),
-		"overlapping submits to a group":       of(submit(0, "a").in("g"), submit(0, "b").in("g").by(1), receive(10, "b", 1).in("g")),
-		"a payment behind a dead one":          queued(receive(10, "a", 1), found("a", Dead), found("b", Blocked)).limit(1).audited(2),
+		"nothing happened":                             of().audited(0),
+		"a cycle":                                      leased(ack(20, "a", 1), found("a", Completed)).audited(0),
+		"a repeat that overtakes the original":         of(submit(0, "a").until(10), submit(2, "a").gets(Duplicate)),
+		"a delivery before the submit returns":         of(submit(0, "a").until(20), receive(10, "a", 1)),
+		"an ack that began in time":                    leased(ack(110, "a", 1).until(500)),
+		"an ack that may have been late":               leased(ack(20, "a", 1).until(110).gets(Stale)),
+		"the loser of two acks at once":                leased(ack(20, "a", 1), ack(20, "a", 1).gets(Stale)),
+		"an ack under a heartbeat":                     leased(present(90, Extend, "a", 1).lasting(100), ack(180, "a", 1)),
+		"a lease given up":                             leased(present(20, Extend, "a", 1), redeliver(22, "a", 2, 2)),
+		"a redelivery at the deadline":                 leased(redeliver(109, "a", 2, 2)),
+		"clocks that differ within the slack":          leased(ack(112, "a", 1)).slack(2),
+		"a postponement isn't counted":                 leased(present(20, Postpone, "a", 1), redeliver(30, "a", 2, 1)).limit(1),
+		"a redrive counts afresh":                      leased(call(200, Redrive, "a"), redeliver(210, "a", 2, 1)).limit(1),
+		"a restart ends a lease":                       leased(restart(20), ack(25, "a", 1).gets(Stale), redeliver(30, "a", 2, 2)),
+		"a restart may hide a delivery":                of(submit(0, "a"), restart(5), redeliver(10, "a", 1, 1)),
+		"an unknown submit that worked":                of(submit(0, "a").gets(Unknown), submit(5, "a").gets(Duplicate)),
+		"an unknown submit that didn't":                of(submit(0, "a").gets(Unknown), found("a", 0).gets(NotFound)).audited(0),
+		"the later of two unknown submits":             of(submit(0, "a").amount(7).gets(Unknown), submit(2, "a").gets(Unknown), receive(10, "a", 1)),
+		"an unknown ack that worked":                   leased(ack(20, "a", 1).gets(Unknown), ack(30, "a", 1).gets(Stale), found("a", Completed)).audited(0),
+		"an unknown ack that didn't":                   leased(ack(20, "a", 1).gets(Unknown), redeliver(200, "a", 2, 2), ack(210, "a", 2)),
+		"a delivery that nobody heard of":              of(submit(0, "a"), lostReceive, call(50, TryReceive, "").gets(Empty), redeliver(200, "a", 2, 2)),
+		"a death that nobody heard of":                 of(submit(0, "a"), lostReceive, found("a", Dead)).limit(1).audited(1),
+		"a group in order":                             queued(receive(10, "a", 1), ack(20, "a", 1).until(40), receive(30, "b", 2)),
+		"a canceled head":                              queued(call(10, Cancel, "a"), receive(30, "b", 2)),
+		"overlapping submits to a group":               of(submit(0, "a").in("g"), submit(0, "b").in("g").by(1), receive(10, "b", 1).in("g")),
+		"a payment behind a dead one":                  queued(receive(10, "a", 1), found("a", Dead), found("b", Blocked)).limit(1).audited(2),
+		"an id known for as long as it may be":         paid(submit(221, "a").gets(Duplicate)),
+		"an id reused as soon as it may be":            paid(submit(119, "a").amount(7).tag(1), receive(130, "a", 2).amount(7).tag(1)),
+		"an id that the audit finds forgotten":         paid(found("a", 0).gets(NotFound)).audited(0),
+		"an id reused after an unknown ack":            leased(ack(20, "a", 1).gets(Unknown), submit(130, "a").tag(1)).retention(100),
+		"an id reused by an unknown submit":            paid(submit(300, "a").tag(1).gets(Unknown), submit(310, "a").gets(Duplicate)),
+		"an old receipt on a reused id":                paid(submit(300, "a").tag(1), receive(310, "a", 2).tag(1), ack(320, "a", 1).gets(Stale)),
+		"an id repeated in a later round":              of(submit(20_000, "a").in("g").gets(Duplicate)).after(firstRound),
+		"a canceled group":                             queued(cancelGroup(20, 2), found("a", Canceled), found("b", Canceled)).audited(0),
+		"a group canceled by an unknown call":          queued(cancelGroup(20, 0).gets(Unknown), cancelGroup(30, 0), found("b", Canceled)),
+		"a group canceled after an expiry":             queued(receive(10, "a", 1), cancelGroup(109, 2)),
+		"a group cancel refused in flight":             queued(receive(10, "a", 1), cancelGroup(111, 0).gets(WrongState)),
+		"a group cancel refused by an unseen lease":    queued(lostReceive, cancelGroup(20, 0).gets(WrongState)),
+		"a submit that races a group cancel":           queued(cancelGroup(5, 1), receive(30, "b", 1)),
+		"a group cancel that counts an unknown submit": of(submit(0, "a").in("g").gets(Unknown), cancelGroup(20, 1)),
+		"a receive from another group":                 queued(call(7, TryReceive, "").from("h").gets(Empty), receive(10, "a", 1)),
+		"a low priority taken from its group": of(
+			submit(0, "a").in("g"), submit(0, "b").priority(1), receive(10, "a", 1).in("g").from("g"), receive(20, "b", 2).priority(1)),
+		"a cancel that a crash undid": of(submit(0, "a"), call(5, Cancel, "a").gets(Unknown), call(7, TryReceive, "").gets(Empty), restart(9), receive(10, "a", 1)),
 		"a high priority that is still delayed": leased(
 			submit(0, "b").priority(1).lasting(15), receive(20, "b", 2).priority(1)),
 		"room made by an ack under way": leased(
@@ -62,6 +80,23 @@ func TestCountsSayWhatHappened(t *testing.T) {
 		Heartbeats: 1, Nacks: 1, DeadLetters: 1, Redrives: 1, Unknown: 1, Completed: 1,
 	}}, Check(h))
 	assert.Equal(t, before, h.Events)
+}
+
+func TestCountsTellThePaymentsOfAReusedIDApart(t *testing.T) {
+	h := paid(
+		submit(300, "a").in("g").tag(1), receive(310, "a", 2).in("g").from("g").tag(1), present(320, Reject, "a", 2),
+		cancelGroup(330, 1), cancelGroup(340, 0), found("a", 0).gets(NotFound),
+	).audited(0)
+	assert.Equal(t, Result{Counts: Counts{
+		Accepted: 2, Reused: 1, Deliveries: 2, FromGroup: 1, DeadLetters: 1, GroupCancels: 1, Completed: 1, Canceled: 1,
+	}}, Check(h))
+}
+
+func TestASummaryKeepsOnlyTheChosenIDsAndDropsForgottenPayments(t *testing.T) {
+	h := paid(submit(300, "a").tag(1), call(310, Cancel, "a").tag(1), found("a", 0).gets(NotFound), submit(0, "b"))
+	_, summary := CheckRound(h, func(id string) bool { return id == "a" })
+	assert.Equal(t, []string{"a"}, summary.IDs())
+	assert.Len(t, summary.payments["a"], 1)
 }
 
 func TestALeaseThatARestartEndedIsNoExpiry(t *testing.T) {

@@ -13,8 +13,8 @@ func (c *checker) mayDie(l *lease) bool {
 
 // mayBeRedriven reports whether p can have been redriven between from and to.
 func (c *checker) mayBeRedriven(p *payment, from, to time.Duration) bool {
-	return slices.ContainsFunc(p.commands, func(e *Event) bool {
-		return e.Verb == Redrive && e.mayHaveWorked() && e.Start <= to && c.latestEffect(e) >= from
+	return slices.ContainsFunc(p.redrives, func(e *Event) bool {
+		return e.Start <= to && c.latestEffect(e) >= from
 	})
 }
 
@@ -35,9 +35,6 @@ func (c *checker) countsAfter(p *payment, l *lease, to time.Duration) []int32 {
 }
 
 func (c *checker) checkDeliveryCounts(p *payment) {
-	if p.accept == nil {
-		return
-	}
 	deaths := 0
 	for i, l := range p.leases {
 		g := l.grant
@@ -48,26 +45,26 @@ func (c *checker) checkDeliveryCounts(p *payment) {
 		unseen := c.mayHaveUnseenLease(since, g.End)
 		switch {
 		case c.MaxDeliveries > 0 && int(g.Deliveries) > c.MaxDeliveries:
-			c.report(DeadLetters, p, "delivery %d is past the limit of %d", g.Deliveries, c.MaxDeliveries)
+			c.report(DeadLetters, p.id, "delivery %d is past the limit of %d", g.Deliveries, c.MaxDeliveries)
 		case len(before) == 0:
-			c.report(DeadLetters, p, "a rejected payment was delivered without a redrive")
+			c.report(DeadLetters, p.id, "a rejected payment was delivered without a redrive")
 		case !slices.ContainsFunc(before, func(n int32) bool { return g.Deliveries == n+1 || unseen && g.Deliveries > n }):
-			c.report(DeadLetters, p, "a delivery was numbered %d, where %d was due", g.Deliveries, before[0]+1)
+			c.report(DeadLetters, p.id, "a delivery was numbered %d, where %d was due", g.Deliveries, before[0]+1)
 		case i > 0 && !g.Redelivered:
-			c.report(DeadLetters, p, "a redelivery wasn't marked as one")
+			c.report(DeadLetters, p.id, "a redelivery wasn't marked as one")
 		case i == 0 && g.Redelivered && !unseen && c.nextRestart(since) > g.End:
-			c.report(DeadLetters, p, "a first delivery was marked as a redelivery")
+			c.report(DeadLetters, p.id, "a first delivery was marked as a redelivery")
 		}
 		if c.mayDie(l) {
 			deaths++
 		}
 	}
 
-	for _, e := range p.commands {
-		if e.Verb == Redrive && e.Outcome == OK && !c.mayHaveUnseenLease(p.accept.Start, e.End) {
+	for _, e := range p.redrives {
+		if e.Outcome == OK && !c.mayHaveUnseenLease(p.accept.Start, e.End) {
 			deaths--
 			if deaths < 0 {
-				c.report(DeadLetters, p, "a payment that wasn't dead was redriven")
+				c.report(DeadLetters, p.id, "a payment that wasn't dead was redriven")
 			}
 		}
 	}
@@ -82,7 +79,7 @@ func (c *checker) mayBeDead(p *payment) bool {
 	if c.MaxDeliveries > 0 && c.mayHaveUnseenLease(last.grant.Start, p.audit.End) {
 		return true
 	}
-	return c.mayDie(last) && !slices.ContainsFunc(p.commands, func(e *Event) bool {
-		return e.Verb == Redrive && e.Outcome == OK && e.Start > last.grant.End
+	return c.mayDie(last) && !slices.ContainsFunc(p.redrives, func(e *Event) bool {
+		return e.Outcome == OK && e.Start > last.grant.End
 	})
 }

@@ -31,13 +31,14 @@ const (
 	Reject
 	Redrive
 	Cancel
+	CancelGroup
 	Lookup
 	Restart
 )
 
 func (v Verb) String() string {
 	return name(v, "submit", "receive", "try-receive", "ack", "extend", "nack", "postpone",
-		"reject", "redrive", "cancel", "lookup", "restart")
+		"reject", "redrive", "cancel", "cancel-group", "lookup", "restart")
 }
 
 // Outcome is the answer to a call.
@@ -100,7 +101,8 @@ type Content struct {
 type Event struct {
 	Start, End time.Duration
 	ID         string
-	Content                  // sent by a submit, or returned by a receive or lookup
+	Content                  // sent by a submit, or returned by a receive or lookup. A CancelGroup has only a Group
+	From       string        // the group that a receive asked for, if any
 	Receipt    string        // returned by a receive, or presented
 	Generation uint64        // of a received receipt
 	Duration   time.Duration // a lease's length, or a delay
@@ -109,6 +111,12 @@ type Event struct {
 	Process, Client int32 // who called
 	Item            int32 // position in its batch
 	Deliveries      int32
+	Count           int32 // how many payments a CancelGroup canceled
+
+	// Tag tells apart the submits of one id that may have worked. It travels with the
+	// payment but is no part of its identity. A receive, a cancel and the lookup of an
+	// unfinished payment return it, and so show which submit was accepted.
+	Tag uint32
 
 	Verb        Verb
 	Outcome     Outcome
@@ -139,6 +147,9 @@ func (e *Event) String() string {
 	}
 	field(&b, "amount", e.Amount)
 	field(&b, "group", e.Group)
+	field(&b, "tag", e.Tag)
+	field(&b, "from", e.From)
+	field(&b, "count", e.Count)
 	field(&b, "priority", e.Priority)
 	field(&b, "duration", e.Duration)
 	field(&b, "delivery", e.Deliveries)
@@ -157,17 +168,34 @@ func field[T comparable](b *strings.Builder, label string, value T) {
 // mayHaveWorked reports whether the call took effect, or may have.
 func (e *Event) mayHaveWorked() bool { return e.Outcome == OK || e.Outcome == Unknown }
 
-// History is a whole run against a queue that began empty and forgets no id.
+// finishedItsPayment reports whether e, an ack or a cancel, is known to have finished one particular payment.
+func (e *Event) finishedItsPayment() bool { return e.Outcome == OK && e.Verb != CancelGroup }
+
+// showsUnfinished reports whether e, a lookup, found a payment that is not finished.
+func (e *Event) showsUnfinished() bool {
+	return e.Outcome == OK && e.State != Completed && e.State != Canceled
+}
+
+// showsKnownID reports whether the answer to e could only be given for an id that the queue knows.
+func (e *Event) showsKnownID() bool {
+	return e.Outcome == Duplicate || e.Outcome == Conflict || e.Outcome == WrongState || e.Outcome == OK && e.Verb != Submit
+}
+
+// History is a run against a queue that began empty, or one round of such a run.
 type History struct {
 	// Events may come in any order, except that each client's submits are
 	// listed in the order in which it made them.
 	Events []Event
 
-	MaxDeliveries int // 0: no limit
-	Capacity      int // 0: no limit
+	MaxDeliveries int           // 0: no limit
+	Capacity      int           // 0: no limit
+	Retention     time.Duration // 0: no id is forgotten
+
+	// Earlier comes from checking the round before this one. It is zero for the first.
+	Earlier Summary
 
 	// Slack is how far the queue's clock may disagree with the events' about
-	// the length of a lease or delay. It never excuses an order of calls.
+	// the length of a lease, delay or retention. It never excuses an order of calls.
 	Slack time.Duration
 
 	// Audited says that the queue was drained and every submitted id then
@@ -179,20 +207,23 @@ type History struct {
 	Leaked string
 }
 
-// Of returns the events of the given payments, and the restarts among them,
-// in order of their start.
+// Of returns the events of the given ids in order of their start, with the restarts
+// and the cancels of their groups that came after the first.
 func (h *History) Of(ids ...string) []*Event {
 	var events []*Event
+	groups, first := map[string]bool{}, never
 	for i := range h.Events {
-		if e := &h.Events[i]; e.Verb == Restart || e.ID != "" && slices.Contains(ids, e.ID) {
+		if e := &h.Events[i]; e.ID != "" && slices.Contains(ids, e.ID) {
+			events = append(events, e)
+			groups[e.Group], first = true, min(first, e.Start)
+		}
+	}
+	for i := range h.Events {
+		if e := &h.Events[i]; e.End >= first && (e.Verb == Restart || e.Verb == CancelGroup && groups[e.Group]) {
 			events = append(events, e)
 		}
 	}
 	slices.SortStableFunc(events, byStart)
-	// One restart stands for a run of them, and none is needed at the start.
-	events = slices.CompactFunc(events, func(a, b *Event) bool { return a.Verb == Restart && b.Verb == Restart })
-	if len(events) > 0 && events[0].Verb == Restart {
-		events = events[1:]
-	}
-	return events
+	// One restart stands for several in a row.
+	return slices.CompactFunc(events, func(a, b *Event) bool { return a.Verb == Restart && b.Verb == Restart })
 }

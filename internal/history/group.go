@@ -6,48 +6,55 @@ import (
 	"slices"
 )
 
-// groups returns each group's accepted payments, in a deterministic order.
-func (c *checker) groups() [][]*payment {
-	byName := map[string][]*payment{}
-	for _, p := range c.payments {
-		if p.accept != nil && p.accept.Group != "" {
-			byName[p.accept.Group] = append(byName[p.accept.Group], p)
+func byGroup(payments []*payment) map[string][]*payment {
+	groups := map[string][]*payment{}
+	for _, p := range payments {
+		if p.accept.Group != "" {
+			groups[p.accept.Group] = append(groups[p.accept.Group], p)
 		}
-	}
-	var groups [][]*payment
-	for _, name := range slices.Sorted(maps.Keys(byName)) {
-		groups = append(groups, byName[name])
 	}
 	return groups
 }
 
 func (c *checker) checkGroups() {
-	for _, members := range c.groups() {
-		c.checkOneAtATime(members)
+	confirmed, all := byGroup(c.payments), byGroup(slices.Concat(c.payments, c.unconfirmed))
+	for _, group := range slices.Sorted(maps.Keys(all)) {
+		members := confirmed[group]
+		c.checkOneAtATime(group, members)
 		c.checkNoPassing(members)
 		c.checkClientOrder(members)
 		c.checkHeldByDead(members)
-		c.recordReadyHeads(members)
+		c.recordReadyHeads(all[group])
+	}
+	for _, group := range slices.Sorted(maps.Keys(c.groupCancels)) {
+		c.checkGroupCancels(c.groupCancels[group], all[group])
 	}
 }
 
 // checkOneAtATime walks a group's deliveries by generation. That must agree with
 // the clock, and pass to another payment only once the last one is finished.
-func (c *checker) checkOneAtATime(members []*payment) {
+func (c *checker) checkOneAtATime(group string, members []*payment) {
 	var leases []*lease
 	for _, p := range members {
 		leases = append(leases, p.leases...)
 	}
 	slices.SortFunc(leases, byGeneration)
+	if len(leases) == 0 {
+		return
+	}
+	if highest, ok := c.generations[group]; ok && leases[0].grant.Generation <= highest {
+		c.report(Fencing, leases[0].of.id, "the generation didn't rise since an earlier round of group %s", group)
+	}
+	c.generations[group] = leases[len(leases)-1].grant.Generation
 	for i := 1; i < len(leases); i++ {
 		first, second := leases[i-1].grant, leases[i].grant
-		a, b := c.byID[first.ID], c.byID[second.ID]
+		a, b := leases[i-1].of, leases[i].of
 		switch {
 		case a == b:
 		case first.Generation == second.Generation || second.End < first.Start:
-			c.reportPair(Fencing, a, b, "the generation didn't rise within group %s", first.Group)
-		case second.End < a.finishFrom || !a.lastReceiptIs(first.Receipt):
-			c.reportPair(GroupOrder, a, b, "%s was delivered before %s, of the same group, was finished", b.id, a.id)
+			c.reportAll(Fencing, []string{a.id, b.id}, "the generation didn't rise within group %s", first.Group)
+		case second.End < a.releasesFrom(b) || !a.lastReceiptIs(first.Receipt):
+			c.reportAll(GroupOrder, []string{a.id, b.id}, "%s was delivered before %s, of the same group, was finished", b.id, a.id)
 		}
 	}
 }
@@ -86,8 +93,8 @@ func (c *checker) checkClientOrder(members []*payment) {
 }
 
 func (c *checker) checkStaysBehind(ahead, p *payment) {
-	if len(p.leases) > 0 && p.leases[0].grant.End < ahead.finishFrom {
-		c.reportPair(GroupOrder, ahead, p, "%s passed %s, which was submitted to the same group before it", p.id, ahead.id)
+	if len(p.leases) > 0 && p.leases[0].grant.End < ahead.releasesFrom(p) {
+		c.reportAll(GroupOrder, []string{ahead.id, p.id}, "%s passed %s, which was submitted to the same group before it", p.id, ahead.id)
 	}
 }
 
@@ -98,14 +105,14 @@ func (c *checker) checkHeldByDead(members []*payment) {
 	for _, p := range members {
 		if p.endedAs(Dead) {
 			if dead != nil {
-				c.reportPair(GroupOrder, dead, p, "group %s has two dead payments", p.accept.Group)
+				c.reportAll(GroupOrder, []string{dead.id, p.id}, "group %s has two dead payments", p.accept.Group)
 			}
 			dead = p
 		}
 	}
 	for _, p := range members {
 		if p.endedAs(Blocked) && (dead == nil || p.acceptedBy < dead.accept.Start) {
-			c.report(NothingLeft, p, "the payment is still blocked, with no dead payment ahead of it")
+			c.report(NothingLeft, p.id, "the payment is still blocked, with no dead payment ahead of it")
 		}
 	}
 }

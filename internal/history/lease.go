@@ -10,6 +10,7 @@ import (
 type lease struct {
 	grant *Event
 	uses  []*Event
+	of    *payment
 }
 
 func byGeneration(a, b *lease) int {
@@ -85,9 +86,17 @@ func (c *checker) earliestEnd(l *lease) time.Duration {
 	return min(deadline, l.settledFrom(), c.nextRestart(l.grant.End))
 }
 
+// latestEnd returns the last instant at which the lease can have been live.
+func (c *checker) latestEnd(l *lease) time.Duration {
+	if settled := l.settlement(); settled != nil {
+		return settled.End
+	}
+	_, deadline := c.deadline(l, callAfterAllOthers)
+	return deadline
+}
+
 func (c *checker) checkLeases(p *payment) {
 	slices.SortFunc(p.leases, byGeneration)
-	c.attachUses(p)
 	for i, l := range p.leases {
 		var next *lease
 		if i+1 < len(p.leases) {
@@ -95,7 +104,7 @@ func (c *checker) checkLeases(p *payment) {
 			c.checkSuccession(p, l, next)
 		}
 		if l.grant.Deadline > l.grant.End+l.grant.Duration+c.Slack {
-			c.report(LiveHonoured, p, "a receive gave a deadline beyond the end of its lease")
+			c.report(LiveHonoured, p.id, "a receive gave a deadline beyond the end of its lease")
 		}
 		for _, e := range l.uses {
 			c.checkUse(p, l, next, e)
@@ -108,38 +117,24 @@ func (c *checker) checkLeases(p *payment) {
 			c.Counts.DeadLetters++
 		}
 	}
-	if p.accept != nil && len(p.leases) > 0 && p.accept.Duration > 0 &&
+	if len(p.leases) > 0 && p.accept.Duration > 0 &&
 		p.leases[0].grant.End+c.Slack < p.accept.Start+p.accept.Duration {
-		c.report(DelayKept, p, "the payment was delivered before its delay of %v had passed", p.accept.Duration)
-	}
-}
-
-func (c *checker) attachUses(p *payment) {
-	byReceipt := make(map[string]*lease, len(p.leases))
-	for _, l := range p.leases {
-		byReceipt[l.grant.Receipt] = l
-	}
-	for _, e := range p.uses {
-		if l := byReceipt[e.Receipt]; l != nil {
-			l.uses = append(l.uses, e)
-		} else if e.Outcome == OK {
-			c.report(StaleRefused, p, "%s succeeded with a receipt that was never issued for this payment", e.Verb)
-		}
+		c.report(DelayKept, p.id, "the payment was delivered before its delay of %v had passed", p.accept.Duration)
 	}
 }
 
 func (c *checker) checkSuccession(p *payment, l, next *lease) {
 	if l.grant.Generation == next.grant.Generation || next.grant.End < l.grant.Start {
-		c.report(Fencing, p, "the generation didn't rise from one delivery to the next")
+		c.report(Fencing, p.id, "the generation didn't rise from one delivery to the next")
 		return
 	}
 	settled := l.settlement()
 	switch {
 	case next.grant.End < c.earliestEnd(l):
-		c.report(ExclusiveLease, p, "the payment was delivered while an earlier lease was live")
+		c.report(ExclusiveLease, p.id, "the payment was delivered while an earlier lease was live")
 	case settled != nil && settled.Duration > 0 && !c.mayDie(l) &&
 		next.grant.End+c.Slack < settled.Start+settled.Duration:
-		c.report(DelayKept, p, "the payment was delivered before its %s's delay of %v had passed", settled.Verb, settled.Duration)
+		c.report(DelayKept, p.id, "the payment was delivered before its %s's delay of %v had passed", settled.Verb, settled.Duration)
 	}
 }
 
@@ -147,7 +142,7 @@ func (c *checker) checkUse(p *payment, l, next *lease, e *Event) {
 	earliest, latest := c.deadline(l, e)
 	if e.Outcome == Stale {
 		if e.Start >= l.grant.End && e.End < min(earliest, l.settledFrom(), c.nextRestart(l.grant.End)) {
-			c.report(LiveHonoured, p, "%s was refused although its lease was live", e.Verb)
+			c.report(LiveHonoured, p.id, "%s was refused although its lease was live", e.Verb)
 		}
 		return
 	}
@@ -157,13 +152,13 @@ func (c *checker) checkUse(p *payment, l, next *lease, e *Event) {
 	settled := l.settlement()
 	switch {
 	case settled != nil && settled != e && (e.Verb != Extend || settled.End < e.Start):
-		c.report(StaleRefused, p, "%s succeeded with a receipt that %s had used", e.Verb, settled.Verb)
+		c.report(StaleRefused, p.id, "%s succeeded with a receipt that %s had used", e.Verb, settled.Verb)
 	case next != nil && next.grant.End < e.Start:
-		c.report(StaleRefused, p, "%s succeeded after the payment had been delivered again", e.Verb)
+		c.report(StaleRefused, p.id, "%s succeeded after the payment had been delivered again", e.Verb)
 	case c.nextRestart(l.grant.End+1) < e.Start:
-		c.report(StaleRefused, p, "%s succeeded with a receipt from before a restart", e.Verb)
+		c.report(StaleRefused, p.id, "%s succeeded with a receipt from before a restart", e.Verb)
 	case latest < e.Start:
-		c.report(StaleRefused, p, "%s succeeded at least %v after its lease had run out", e.Verb, e.Start-latest)
+		c.report(StaleRefused, p.id, "%s succeeded at least %v after its lease had run out", e.Verb, e.Start-latest)
 	}
 }
 

@@ -5,177 +5,129 @@ import (
 	"time"
 )
 
-// payment is everything recorded about one id, and what follows from it.
+// payment is what became of one submit that was accepted, or may have been.
 type payment struct {
 	id       string
-	submits  []*Event
+	accept   *Event // the submit
+	position int    // of the submit among all events
+
+	// confirmed says that the queue certainly accepted the payment. That is so if
+	// the submit succeeded, or a later answer can only be about this payment.
+	confirmed  bool
+	acceptedBy time.Duration // if it was accepted, then no later than this
+
+	// A payment from an earlier round is finished, and has none of its events but the submit.
+	fromEarlierRound bool
+
 	leases   []*lease // by generation, once checkLeases has run
-	uses     []*Event // calls that presented a receipt
-	commands []*Event // redrives and cancels
-	audit    *Event
-	position int // of the successful submit among all events
+	cancels  []*Event // the cancel that succeeded, and each cancel of its id or group that may have
+	redrives []*Event
+	audit    *Event // the lookup that found it unfinished, if one did
 
-	// accept is the submit that was accepted, at the latest by acceptedBy. It is
-	// nil if nothing shows that the queue ever held the payment.
-	accept     *Event
-	acceptedBy time.Duration
-
-	// The payment was finished between these instants. finishFrom is never if
-	// it can't have been, and finishBy is never unless it certainly was.
+	// checkFinish sets the rest. The payment was finished between these instants.
+	// finishFrom is never if it can't have been, and finishBy is never unless it
+	// certainly was.
 	finishFrom, finishBy time.Duration
+	finishers            []*Event // the calls of which one finished it, if any did
+	endStates            []State  // the states that those calls would leave it in
 }
 
-// sightings returns the answers that show the queue to have known the payment.
-func (p *payment) sightings() []*Event {
-	var seen []*Event
-	for _, e := range p.submits {
-		if e.Outcome == Duplicate || e.Outcome == Conflict {
-			seen = append(seen, e)
-		}
-	}
-	for _, l := range p.leases {
-		seen = append(seen, l.grant)
-	}
-	for _, e := range p.commands {
-		if e.Outcome == OK || e.Outcome == WrongState {
-			seen = append(seen, e)
-		}
-	}
-	if p.audit != nil && p.audit.Outcome == OK {
-		seen = append(seen, p.audit)
-	}
-	return seen
+func (p *payment) confirmBy(t time.Duration) { p.confirmed, p.acceptedBy = true, min(p.acceptedBy, t) }
+
+func (p *payment) lastReceiptIs(receipt string) bool {
+	return len(p.leases) > 0 && p.leases[len(p.leases)-1].grant.Receipt == receipt
 }
 
-// contradiction says why accept can't be the submit behind a sighting, if so.
-func contradiction(accept, seen *Event) (Property, string) {
-	const unaccepted = "the queue knew the id before the submit that it accepted"
-	same := accept.Content == seen.Content
-	showsContent := seen.Verb == Receive || seen.Verb == TryReceive ||
-		seen.Verb == Lookup && seen.State != Completed && seen.State != Canceled
-	switch {
-	case seen.End < accept.Start:
-		return AcceptedOnce, unaccepted
-	case seen.Outcome == Duplicate && !same:
-		return AcceptedOnce, "a different payment under the same id was called a duplicate"
-	case seen.Outcome == Conflict && same:
-		return AcceptedOnce, "an exact repeat was called a conflict"
-	case showsContent && (!same || seen.Priority != accept.Priority):
-		return Intact, "the payment came back changed"
+// unfinishedUntil returns an instant before which p can't have been finished.
+func (p *payment) unfinishedUntil() time.Duration {
+	if len(p.leases) == 0 {
+		return p.accept.Start
 	}
-	return "", ""
+	return p.leases[len(p.leases)-1].grant.Start
 }
 
-// acceptedSubmit picks the submit that put p in the queue. Failing a confirmed
-// one, it is the earliest of unknown outcome that fits every sighting, since the
-// earliest constrains the queue least.
-func (c *checker) acceptedSubmit(p *payment, sightings []*Event) *Event {
-	var confirmed *Event
-	var unknown []*Event
-	for _, e := range p.submits {
-		switch {
-		case e.Outcome == Unknown:
-			unknown = append(unknown, e)
-		case e.Outcome != OK:
-		case confirmed != nil:
-			c.report(AcceptedOnce, p, "the id was accepted twice")
-		default:
-			confirmed = e
-		}
-	}
-	if confirmed != nil || len(unknown) == 0 || len(sightings) == 0 {
-		return confirmed
-	}
-	slices.SortFunc(unknown, byStart)
-	for _, e := range unknown {
-		if !slices.ContainsFunc(sightings, func(seen *Event) bool {
-			broken, _ := contradiction(e, seen)
-			return broken != ""
-		}) {
-			return e
-		}
-	}
-	return unknown[0]
-}
-
-func (c *checker) checkAcceptance(p *payment) {
-	sightings := p.sightings()
-	p.accept, p.acceptedBy = c.acceptedSubmit(p, sightings), never
-	if p.accept == nil {
-		if len(sightings) > 0 {
-			c.report(AcceptedOnce, p, "the queue knew an id that it never accepted")
-		}
-		return
-	}
-	c.Counts.Accepted++
-	if p.accept.Outcome == OK {
-		p.acceptedBy = p.accept.End
-	}
-	for _, seen := range sightings {
-		p.acceptedBy = min(p.acceptedBy, seen.End)
-		if broken, why := contradiction(p.accept, seen); broken != "" {
-			c.report(broken, p, "%s", why)
-		}
-	}
-	for _, e := range p.submits {
-		if (e.Outcome == Full || e.Outcome == Skipped) && e.Start > p.acceptedBy {
-			c.report(AcceptedOnce, p, "a repeat was answered %q, as if it were new", e.Outcome)
-		}
-	}
-	for _, e := range p.commands {
-		if e.Outcome == NotFound && e.Start > p.acceptedBy {
-			c.report(NothingLost, p, "%s didn't find an accepted payment", e.Verb)
-		}
-	}
-}
-
-// finishers returns the calls that finished p, or may have.
-func (p *payment) finishers() []*Event {
+// acksAndCancels returns the calls that finished p, or may have.
+func (c *checker) acksAndCancels(p *payment) []*Event {
 	var calls []*Event
-	for _, e := range p.uses {
-		// An ack of unknown outcome did nothing if another delivery followed.
-		if e.Verb == Ack && (e.Outcome == OK || e.Outcome == Unknown && p.lastReceiptIs(e.Receipt)) {
-			calls = append(calls, e)
+	for _, l := range p.leases {
+		for _, e := range l.uses {
+			// An ack of unknown outcome did nothing if another delivery followed.
+			if e.Verb == Ack && (e.Outcome == OK || e.Outcome == Unknown && p.lastReceiptIs(e.Receipt)) {
+				calls = append(calls, e)
+			}
 		}
 	}
-	for _, e := range p.commands {
-		if e.Verb == Cancel && e.mayHaveWorked() {
+	for _, e := range p.cancels {
+		if e.finishedItsPayment() || c.latestEffect(e) >= p.unfinishedUntil() {
 			calls = append(calls, e)
 		}
 	}
 	return calls
 }
 
-func (p *payment) lastReceiptIs(receipt string) bool {
-	return len(p.leases) > 0 && p.leases[len(p.leases)-1].grant.Receipt == receipt
+// checkFinish works out when and how p was finished, and checks that nothing followed.
+func (c *checker) checkFinish(r *idRecord, p *payment) {
+	for _, e := range r.answers {
+		if e.Verb == Cancel && e.Outcome == Unknown {
+			p.cancels = append(p.cancels, e)
+		}
+	}
+	emptiedBy := c.assignGroupCancels(p)
+	p.finishers = c.acksAndCancels(p)
+	p.finishFrom, p.finishBy = never, never
+
+	if i := slices.IndexFunc(p.finishers, (*Event).finishedItsPayment); i >= 0 {
+		finish := p.finishers[i]
+		c.checkNothingFollows(p, finish)
+		p.finishers, p.finishFrom, p.finishBy = []*Event{finish}, finish.Start, finish.End
+	} else if p.audit != nil {
+		p.finishers = nil
+	} else if len(p.finishers) > 0 {
+		c.boundFinish(p, r.lookup, emptiedBy)
+	}
+	for _, e := range p.finishers {
+		p.endStates = append(p.endStates, finishedBy(e))
+	}
+	if emptiedBy != nil {
+		c.checkNotSpared(p, emptiedBy)
+	}
 }
 
-func (c *checker) checkFinish(p *payment) {
-	p.finishFrom, p.finishBy = never, never
-	var finish *Event
-	for _, e := range p.finishers() {
-		switch {
-		case e.Outcome == Unknown:
-			p.finishFrom = min(p.finishFrom, e.Start)
-		case finish != nil:
-			c.report(FinishedOnce, p, "the payment was finished twice, by %s and by %s", finish.Verb, e.Verb)
-		default:
-			finish = e
+// boundFinish bounds the finish of a payment that no call is known to have finished.
+// It was certainly finished before the end of its id's lookup, which didn't show it,
+// and of the call that emptied its group. Either may be nil.
+func (c *checker) boundFinish(p *payment, lookup, emptiedBy *Event) {
+	latest := -never
+	for _, e := range p.finishers {
+		p.finishFrom = min(p.finishFrom, max(e.Start, p.unfinishedUntil()))
+		latest = max(latest, c.latestEffect(e))
+	}
+	for _, proof := range []*Event{lookup, emptiedBy} {
+		if proof != nil {
+			p.finishBy = min(p.finishBy, latest, proof.End)
 		}
 	}
-	if finish == nil {
-		if p.audit != nil && p.audit.State != Completed && p.audit.State != Canceled {
-			p.finishFrom = never
+}
+
+func (c *checker) checkNothingFollows(p *payment, finish *Event) {
+	for _, e := range p.finishers {
+		if e != finish && e.finishedItsPayment() {
+			c.report(FinishedOnce, p.id, "the payment was finished twice, by %s and by %s", finish.Verb, e.Verb)
 		}
-		return
 	}
-	p.finishFrom, p.finishBy = finish.Start, finish.End
 	for i, l := range p.leases {
 		switch {
 		case l.grant.Start > finish.End, i > 0 && p.leases[i-1].succeeded(Ack):
-			c.report(FinishedOnce, p, "the payment was delivered after its %s", finish.Verb)
+			c.report(FinishedOnce, p.id, "the payment was delivered after its %s", finish.Verb)
 		case finish.Verb == Cancel && finish.End < c.earliestEnd(l):
-			c.report(ExclusiveLease, p, "the payment was canceled under a live lease")
+			c.report(ExclusiveLease, p.id, "the payment was canceled under a live lease")
 		}
 	}
+}
+
+func finishedBy(e *Event) State {
+	if e.Verb == Ack {
+		return Completed
+	}
+	return Canceled
 }

@@ -35,7 +35,7 @@ func openQueue(spec harness.Spec) (harness.Queue, error) {
 		return nil, err
 	}
 	q, err := postgres.New(ctx, pool, postgres.Config{
-		Schema: spec.Schema, VisibilityTimeout: spec.Visibility, MaxDeliveries: spec.MaxDeliveries,
+		Schema: spec.Schema, VisibilityTimeout: spec.Visibility, MaxDeliveries: spec.MaxDeliveries, Retention: spec.Retention,
 	})
 	if err != nil {
 		pool.Close()
