@@ -115,6 +115,7 @@ func (a *audit) shard(s *shard) (members int) {
 		a.check(a.q.sweeper.dueTree[node].Load() <= int64(s.due), "the sweeper would miss a timer of shard %d", s.number)
 	}
 	a.check(int64(s.forgetAt) <= s.ids.NextForget(), "shard %d would keep forgotten ids", s.number)
+	a.check(s.watches.Len() == 0, "shard %d still has a call of Wait", s.number)
 	a.check(s.newlyReady == 0, "shard %d owes wake-ups", s.number)
 	return members
 }

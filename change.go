@@ -12,6 +12,7 @@ import (
 	"math/rand/v2"
 	"slices"
 
+	"github.com/payq/payq/internal/record"
 	"github.com/payq/payq/internal/spec"
 )
 
@@ -36,9 +37,12 @@ type change struct {
 
 	// finishAs is the state in which the payment ends, or zero if it stays unfinished.
 	finishAs State
-	// renewal marks a change that only moves a deadline. It doesn't wait for other
-	// payments' timers to fire, which could make it late.
-	renewal bool
+	// keepsResult says that the finished id keeps an outcome, with this result.
+	keepsResult bool
+	result      string
+	// urgent marks a change that doesn't wait for other payments' timers to fire, which
+	// could make it miss its lease's deadline. It must not make its payment ready.
+	urgent bool
 }
 
 // An edit runs under the shard's mutex. It changes the entry through the shard's
@@ -74,7 +78,11 @@ func (q *Queue) lockAndChange(c change, edit edit) error {
 		}
 		if retry := group.lockStripeOrRetry(s, e); !retry {
 			edit(s, e, now)
-			group.newHead = s.finish(e, c.finishAs, now)
+			var outcome []byte
+			if c.keepsResult {
+				outcome = s.encodeOutcome(e, c.result, now)
+			}
+			group.newHead = s.finish(e, c.finishAs, outcome, now)
 			return nil
 		}
 	}
@@ -83,7 +91,7 @@ func (q *Queue) lockAndChange(c change, edit edit) error {
 // findToChange returns the entry that c acts on, and the time of the change. It fires
 // the due timers first, so that a returning payment goes behind those due before it.
 func (s *shard) findToChange(c change) (e *entry, now instant, err error) {
-	if c.renewal {
+	if c.urgent {
 		now = s.now()
 	} else {
 		now = s.fireDueTimers()
@@ -97,13 +105,31 @@ func (s *shard) findToChange(c change) (e *entry, now instant, err error) {
 		}
 		return e, now, err
 	}
-	e, state := s.find(c.id, now)
+	e, finished := s.find(c.id, now)
+	state := State(finished.State)
+	if e != nil {
+		state = e.state
+	}
 	if state == 0 {
 		err = spec.NotFound(c.id)
 	} else if !slices.Contains(c.allowed, state) {
 		err = spec.WrongState(c.verb, c.id, state)
 	}
 	return e, now, err
+}
+
+// encodeOutcome returns what is kept of a payment that is completed with a result. The
+// bytes are valid until the shard is unlocked.
+func (s *shard) encodeOutcome(e *entry, result string, now instant) []byte {
+	outcome := record.Outcome{
+		FinishedAt: int64(now), SubmittedAt: int64(e.submittedAt), Amount: e.amount,
+		Deliveries: e.deliveries, Currency: e.currency, Group: e.group(), Result: result,
+	}
+	data := outcome.Append(s.outcome[:0])
+	if cap(data) <= maxScratchBytes {
+		s.outcome = data
+	}
+	return data
 }
 
 // A batch collects the errors of its items, and allocates only if there are some.

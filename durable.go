@@ -150,20 +150,26 @@ func (s *shard) appendDelivery(e *entry, r *receive) {
 	r.leasePosition = s.append(updateRecord(s.record, e), 0)
 }
 
-func (s *shard) logFinish(e *entry, state State, forgetAt instant) {
+func (s *shard) logFinish(e *entry, state State, outcome []byte, forgetAt instant) {
 	if s.q.durable != nil {
-		s.appendFinish(e, state, forgetAt)
+		s.appendFinish(e, state, outcome, forgetAt)
 	}
 }
 
-func (s *shard) appendFinish(e *entry, state State, forgetAt instant) {
-	s.appendChange(record.AppendFinish(s.record, e.id, uint8(state), int64(forgetAt)), finishingBytes(e))
+func (s *shard) appendFinish(e *entry, state State, outcome []byte, forgetAt instant) {
+	s.appendChange(record.AppendFinish(s.record, e.id, uint8(state), int64(forgetAt), outcome), finishingBytes(e)+int64(len(outcome)))
 }
 
 // logCancelGroup writes one record for the whole group, so that no crash leaves half of it.
 func (s *shard) logCancelGroup(group string, forgetAt instant) {
 	if s.q.durable != nil {
 		s.appendChange(record.AppendCancelGroup(s.record, group, int64(forgetAt)), 0)
+	}
+}
+
+func (s *shard) logPause(until instant) {
+	if s.q.durable != nil {
+		s.appendChange(record.AppendPause(s.record, int64(until)), 0)
 	}
 }
 
@@ -188,9 +194,10 @@ func (s *shard) logForgotten(ids, idBytes int) {
 }
 
 func submitRecord(b []byte, e *entry) []byte {
+	x := e.readExtras()
 	return record.AppendSubmit(b, &record.Payment{
 		ID: e.id, Amount: e.amount, Currency: e.currency, Group: e.group(), Priority: int8(e.priority),
-		Delay: e.delay(), Body: e.body, Headers: e.headers(), SubmittedAt: int64(e.submittedAt),
+		Delay: x.delay, NotBefore: uint64(x.notBefore), Body: e.body, Headers: x.headers, SubmittedAt: int64(e.submittedAt),
 	}, e.mutableState())
 }
 
@@ -212,7 +219,7 @@ const (
 )
 
 func unfinishedBytes(e *entry) int64 {
-	return int64(submitOverheadBytes + len(e.id) + len(e.currency) + len(e.group()) + len(e.body) + e.headers().Size() + len(e.reason()))
+	return int64(submitOverheadBytes + len(e.id) + len(e.currency) + len(e.group()) + len(e.body) + len(e.readExtras().headers) + len(e.reason()))
 }
 
 func finishedBytes(ids, idBytes int) int64 { return int64(ids*rememberOverheadBytes + idBytes) }

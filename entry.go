@@ -17,7 +17,7 @@ import (
 //	state      kept in        at                     link       serial
 //	ready      a ready list   when it became ready   previous   readyPosition
 //	delayed    shard.delays   when it is due         heapIndex
-//	blocked    its group      when its Delay ends
+//	blocked    its group      when its delay ends
 //	in flight  shard.leases   the deadline           heapIndex  generation
 //	dead       the slab only  when it died
 type entry struct {
@@ -60,10 +60,30 @@ func (e *entry) setReadyPosition(p uint64) { e.serial = p }
 
 // extras are the fields that many payments never use.
 type extras struct {
-	headers record.Headers
-	delay   time.Duration
-	reason  string
-	owner   string // meaningful only in flight
+	headers   record.Headers
+	delay     time.Duration
+	notBefore microseconds
+	reason    string
+	owner     string // meaningful only in flight
+}
+
+// microseconds counts from the zero time.Time, so that any NotBefore fits in one word.
+type microseconds uint64
+
+var zeroTimeUnixMicro = time.Time{}.UnixMicro()
+
+func microsecondsOf(t time.Time) microseconds {
+	if !t.After(time.Time{}) {
+		return 0
+	}
+	return microseconds(t.UnixMicro() - zeroTimeUnixMicro)
+}
+
+func (m microseconds) time() time.Time {
+	if m == 0 {
+		return time.Time{}
+	}
+	return time.UnixMicro(int64(m) + zeroTimeUnixMicro)
 }
 
 // ensureExtras returns e's extras, which it adds if e has none.
@@ -83,9 +103,9 @@ func (s *shard) setReason(e *entry, reason string) {
 // payment fills in p, which gets its own copy of the headers.
 func (e *entry) payment(p *Payment) {
 	p.ID, p.Amount, p.Currency, p.Priority, p.Body = e.id, e.amount, e.currency, e.priority, e.body
-	p.Group, p.Delay, p.Headers = e.group(), 0, nil
+	p.Group, p.Delay, p.NotBefore, p.Headers = e.group(), 0, time.Time{}, nil
 	if e.extras != nil {
-		p.Delay, p.Headers = e.extras.delay, e.extras.headers.Map()
+		p.Delay, p.NotBefore, p.Headers = e.extras.delay, e.extras.notBefore.time(), e.extras.headers.Map()
 	}
 }
 
@@ -96,26 +116,20 @@ func (e *entry) group() string {
 	return e.member.group
 }
 
-func (e *entry) delay() time.Duration {
+// readExtras returns e's extras for reading. Those of an entry without any are zero.
+func (e *entry) readExtras() *extras {
 	if e.extras == nil {
-		return 0
+		return &noExtras
 	}
-	return e.extras.delay
+	return e.extras
 }
 
-func (e *entry) headers() record.Headers {
-	if e.extras == nil {
-		return record.Headers{}
-	}
-	return e.extras.headers
-}
+var noExtras extras
 
-func (e *entry) reason() string {
-	if e.extras == nil {
-		return ""
-	}
-	return e.extras.reason
-}
+func (e *entry) reason() string { return e.readExtras().reason }
+
+// scheduled reports whether the payment was submitted with a Delay or a NotBefore.
+func (e *entry) scheduled() bool { return e.readExtras().delay != 0 || e.readExtras().notBefore != 0 }
 
 // leasesAreShort guesses, from how few leases are held, that what a receive loads into
 // the cache will still be there at the ack. It only decides when to prefetch.

@@ -11,8 +11,12 @@ import (
 var (
 	// ErrInvalid is the answer to an argument or a setting outside its limits.
 	ErrInvalid = spec.ErrInvalid
-	// ErrDuplicate says that this payment was accepted before. Callers usually treat it as success.
+	// ErrDuplicate says that this payment was accepted before. Callers usually treat it as
+	// success, unless the error also matches ErrCanceled.
 	ErrDuplicate = spec.ErrDuplicate
+	// ErrCanceled comes with ErrDuplicate when the payment that was accepted has been
+	// canceled since, and so will never be delivered. To pay it after all, use a new id.
+	ErrCanceled = spec.ErrCanceled
 	// ErrConflict says that the id was accepted before with another Amount, Currency, Group or Body.
 	ErrConflict = spec.ErrConflict
 	// ErrFull says that the queue is at its Capacity. The id stays unused.

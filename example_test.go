@@ -261,6 +261,105 @@ func Example_deadLetters() {
 	// now ready
 }
 
+func ExampleQueue_AckResult() {
+	ctx := context.Background()
+	q, m := queueWithDelivery(payq.Config{}, payq.Payment{ID: "order-17", Amount: 4200})
+	defer func() { check(q.Close()) }()
+
+	check(q.AckResult(ctx, m.ID, m.Receipt, "charge ch_81"))
+
+	status, err := q.Lookup(ctx, "order-17")
+	check(err)
+	fmt.Println(status.State, status.Amount, status.Result)
+	// Output: completed 4200 charge ch_81
+}
+
+// A request submits its payment, and waits a few seconds for the outcome.
+func ExampleQueue_Wait() {
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	defer cancel()
+	q, m := queueWithDelivery(payq.Config{}, payq.Payment{ID: "order-17", Amount: 4200})
+	defer func() { check(q.Close()) }()
+
+	go func() { check(q.AckResult(context.Background(), m.ID, m.Receipt, "declined")) }()
+
+	status, err := q.Wait(ctx, "order-17")
+	check(err)
+	fmt.Println(status.State, status.Result)
+	// Output: completed declined
+}
+
+func ExampleQueue_Resolve() {
+	ctx := context.Background()
+	q, m := queueWithDelivery(payq.Config{}, payq.Payment{ID: "order-17", Amount: 4200})
+	defer func() { check(q.Close()) }()
+	check(q.Reject(ctx, m.ID, m.Receipt, "the provider timed out"))
+
+	// The provider's records show that it did charge the card.
+	check(q.Resolve(ctx, "order-17", "charge ch_81"))
+
+	status, err := q.Lookup(ctx, "order-17")
+	check(err)
+	fmt.Println(status.State, status.Result)
+	// Output: completed charge ch_81
+}
+
+func ExampleQueue_Pause() {
+	ctx := context.Background()
+	q, m := queueWithDelivery(payq.Config{}, payq.Payment{ID: "order-17", Amount: 4200})
+	defer func() { check(q.Close()) }()
+
+	// The provider is down, so stop the deliveries, and don't count this attempt.
+	check(q.Pause(ctx, time.Minute))
+	check(q.Postpone(ctx, m.ID, m.Receipt, 0))
+	_, err := q.TryReceive(ctx)
+	fmt.Println(err)
+
+	check(q.Resume(ctx))
+	m, err = q.TryReceive(ctx)
+	check(err)
+	fmt.Println(m.ID, "attempt", m.Deliveries)
+	// Output:
+	// payq: no payment is ready
+	// order-17 attempt 1
+}
+
+func ExampleQueue_ListGroup() {
+	ctx := context.Background()
+	q, _ := queueWithDelivery(payq.Config{},
+		payq.Payment{ID: "deposit", Amount: 500, Group: "account-7"},
+		payq.Payment{ID: "withdrawal", Amount: 300, Group: "account-7"})
+	defer func() { check(q.Close()) }()
+
+	for status, err := range q.ListGroup(ctx, "account-7") {
+		check(err)
+		fmt.Println(status.ID, status.State)
+	}
+	// Output:
+	// deposit in_flight
+	// withdrawal blocked
+}
+
+func ExamplePayment_notBefore() {
+	ctx := context.Background()
+	q, err := payq.New(payq.Config{})
+	check(err)
+	defer func() { check(q.Close()) }()
+
+	rent := payq.Payment{ID: "rent-march", Amount: 95000, NotBefore: time.Now().AddDate(0, 1, 0)}
+	check(q.Submit(ctx, rent))
+	status, err := q.Cancel(ctx, rent.ID)
+	check(err)
+	fmt.Println("it was", status.State)
+
+	// A new date doesn't make a new payment, so moving one takes a new id.
+	rent.NotBefore = rent.NotBefore.AddDate(0, 0, 7)
+	fmt.Println("canceled before:", errors.Is(q.Submit(ctx, rent), payq.ErrCanceled))
+	// Output:
+	// it was delayed
+	// canceled before: true
+}
+
 func ExampleQueue_Postpone() {
 	ctx := context.Background()
 	q, m := queueWithDelivery(payq.Config{MaxDeliveries: 1}, payq.Payment{ID: "transfer-4", Amount: 70000})

@@ -46,6 +46,14 @@ type member struct {
 // isHead needs the stripe's mutex.
 func (m *member) isHead() bool { return m.previous.order >= m.order }
 
+// following returns the next member, or nil after the tail. It needs the stripe's mutex.
+func (m *member) following() *member {
+	if m.next.order <= m.order {
+		return nil
+	}
+	return m.next
+}
+
 func (m *member) stripe() *stripe { return m.shard.q.stripeAt(m.hash) }
 
 func (q *Queue) stripeOf(group string) *stripe { return q.stripeAt(q.hasher.Hash(group)) }
@@ -156,7 +164,7 @@ func (m *member) promote() {
 	s.generation = max(s.generation, m.stripe().generation)
 	e := s.slab.at(m.slot)
 	due := e.at
-	if e.delay() == 0 {
+	if !e.scheduled() {
 		due = now // a journal may have been reopened under a clock before the submit
 	}
 	s.requeue(e, due, now)

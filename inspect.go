@@ -5,10 +5,12 @@ import (
 	"context"
 	"fmt"
 	"iter"
+	"maps"
 	"math"
 	"slices"
 	"time"
 
+	"github.com/payq/payq/internal/record"
 	"github.com/payq/payq/internal/spec"
 )
 
@@ -26,22 +28,76 @@ func (q *Queue) Lookup(ctx context.Context, id string) (Status, error) {
 	if err := cmp.Or(q.enterToRead(ctx), spec.CheckName("ID", id)); err != nil {
 		return Status{}, err
 	}
-	var err error
 	s := q.shardOf(id)
 	now := s.lockAndFireTimers()
-	e, state := s.find(id, now)
-	status := Status{Payment: Payment{ID: id}, State: state}
-	if e != nil {
-		status = s.status(e, now)
-	}
+	status, _ := s.lookup(id, now)
 	s.unlock()
-	if state == 0 {
-		err = spec.NotFound(id)
+	return q.answer(status)
+}
+
+// Wait returns a payment's status as soon as it is finished or dead, and at once if it
+// already is. An id that was never accepted, or has been forgotten, gets [ErrNotFound].
+// The context is its only time limit.
+func (q *Queue) Wait(ctx context.Context, id string) (Status, error) {
+	if err := cmp.Or(q.enter(ctx), spec.CheckName("ID", id)); err != nil {
+		return Status{}, err
+	}
+	s := q.shardOf(id)
+	now := s.lockAndFireTimers()
+	status, e := s.lookup(id, now)
+	if e == nil || e.state == StateDead {
+		s.unlock()
+		return q.answer(status)
+	}
+	at := e.slot
+	watch := s.watches.Join(at)
+	s.unlock()
+
+	select {
+	case <-watch.Done:
+		status = watch.Value
+		status.Headers = maps.Clone(status.Headers) // all the waiters got the same map
+		return q.answer(status)
+	case <-ctx.Done():
+	case <-q.stopping:
+	}
+	s.mu.Lock()
+	s.watches.Leave(at, watch)
+	s.unlock()
+	return Status{}, q.enter(ctx)
+}
+
+// answer returns a status, or ErrNotFound if it has no state, once what it shows is synced.
+func (q *Queue) answer(status Status) (Status, error) {
+	var err error
+	if status.State == 0 {
+		err = spec.NotFound(status.ID)
 	}
 	if err := q.awaitSync(err); err != nil {
 		return Status{}, err
 	}
 	return status, nil
+}
+
+// lookup describes an id, and returns its entry if it is unfinished. An unknown id has no state.
+func (s *shard) lookup(id string, now instant) (Status, *entry) {
+	e, finished := s.find(id, now)
+	if e != nil {
+		return s.status(e, now), e
+	}
+	return finishedStatus(id, State(finished.State), finished.Outcome), nil
+}
+
+func finishedStatus(id string, state State, outcome []byte) Status {
+	if len(outcome) == 0 {
+		return Status{Payment: Payment{ID: id}, State: state}
+	}
+	o, _ := record.DecodeOutcome(outcome) // one from a journal was checked when it was read
+	return Status{
+		Payment: Payment{ID: id, Amount: o.Amount, Currency: o.Currency, Group: o.Group},
+		State:   state, Deliveries: int(o.Deliveries), Result: o.Result,
+		SubmittedAt: instant(o.SubmittedAt).Wall(), FinishedAt: instant(o.FinishedAt).Wall(),
+	}
 }
 
 func (s *shard) status(e *entry, now instant) Status {
@@ -57,7 +113,7 @@ func (s *shard) status(e *entry, now instant) Status {
 	switch {
 	case e.state == StateDead:
 		status.DiedAt = c.Time(e.at)
-	case e.state == StateInFlight, e.state == StateDelayed, e.state == StateBlocked && status.Delay > 0 && now < e.at:
+	case e.state == StateInFlight, e.state == StateDelayed, e.state == StateBlocked && e.scheduled() && now < e.at:
 		status.VisibleAt = c.Time(e.at)
 	}
 	if e.state == StateInFlight && e.extras != nil {
@@ -74,44 +130,55 @@ func (s *shard) status(e *entry, now instant) Status {
 // may have left the state by the time it comes. The blocked payments of a group
 // come in their order, and no other order is promised.
 func (q *Queue) List(ctx context.Context, state State) iter.Seq2[Status, error] {
-	return func(yield func(Status, error) bool) {
-		if err := q.list(ctx, state, yield); err != nil {
-			yield(Status{}, err)
-		}
-	}
-}
-
-func (q *Queue) list(ctx context.Context, state State, yield func(Status, error) bool) error {
-	if err := q.enterToRead(ctx); err != nil {
-		return err
-	}
+	var invalid error
 	if !state.unfinished() {
-		return fmt.Errorf("%w: the State to list is %s, and must be ready, delayed, blocked, in_flight or dead", ErrInvalid, state)
+		invalid = fmt.Errorf("%w: the State to list is %s, and must be ready, delayed, blocked, in_flight or dead", ErrInvalid, state)
 	}
 	chunks := q.locate(state)
 	if state == StateBlocked {
 		chunks = inGroupOrder(chunks)
 	}
-	var statuses []Status
-	for locations := range chunks {
-		statuses = statuses[:0]
-		for _, l := range locations {
-			statuses = l.appendStatus(statuses, state)
-		}
-		// This waits once for the chunk, because on a busy journal each wait costs a sync.
-		if err := q.awaitSync(nil); err != nil {
+	return q.list(ctx, invalid, chunks, func(e *entry) bool { return e.state == state })
+}
+
+// ListGroup yields a group's unfinished payments in order, head first. Its cost follows
+// the size of the group, and not that of the queue. In all else it is like [Queue.List].
+func (q *Queue) ListGroup(ctx context.Context, group string) iter.Seq2[Status, error] {
+	return q.list(ctx, spec.CheckName("Group", group), q.locateGroup(group), func(e *entry) bool { return e.group() == group })
+}
+
+// list yields the statuses of the payments that are still at their locations, and still match.
+func (q *Queue) list(ctx context.Context, invalid error, chunks iter.Seq[[]location], match func(*entry) bool) iter.Seq2[Status, error] {
+	each := func(yield func(Status, error) bool) error {
+		if err := cmp.Or(q.enterToRead(ctx), invalid); err != nil {
 			return err
 		}
-		for _, status := range statuses {
-			if err := q.enterToRead(ctx); err != nil {
+		var statuses []Status
+		for locations := range chunks {
+			statuses = statuses[:0]
+			for _, l := range locations {
+				statuses = l.appendStatus(statuses, match)
+			}
+			// This waits once for the chunk, because on a busy journal each wait costs a sync.
+			if err := q.awaitSync(nil); err != nil {
 				return err
 			}
-			if !yield(status, nil) {
-				return nil
+			for _, status := range statuses {
+				if err := q.enterToRead(ctx); err != nil {
+					return err
+				}
+				if !yield(status, nil) {
+					return nil
+				}
 			}
 		}
+		return q.awaitSync(nil) // a payment's absence from the list reveals a change too
 	}
-	return q.awaitSync(nil) // a payment's absence from the list reveals a change too
+	return func(yield func(Status, error) bool) {
+		if err := each(yield); err != nil {
+			yield(Status{}, err)
+		}
+	}
 }
 
 // A location is where List saw a payment.
@@ -157,22 +224,72 @@ func (q *Queue) locate(state State) iter.Seq[[]location] {
 	}
 }
 
+// inGroupOrder sorts all the locations, so that those of each group are in its order.
 func inGroupOrder(chunks iter.Seq[[]location]) iter.Seq[[]location] {
-	var all []location
-	for locations := range chunks {
-		all = append(all, locations...)
+	return func(yield func([]location) bool) {
+		var all []location
+		for locations := range chunks {
+			all = append(all, locations...)
+		}
+		slices.SortFunc(all, func(a, b location) int { return cmp.Compare(a.order, b.order) })
+		slices.Chunk(all, maxPerLockHold)(yield)
 	}
-	slices.SortFunc(all, func(a, b location) int { return cmp.Compare(a.order, b.order) })
-	return slices.Chunk(all, maxPerLockHold)
 }
 
-// appendStatus locks the shard, and describes the payment at l if it is still in the state.
-func (l location) appendStatus(statuses []Status, state State) []Status {
-	s := l.shard
-	now := s.lockAndFireTimers()
-	defer s.unlock()
-	if e := s.slab.find(l.slot); e != nil && e.state == state && s.locationOf(e) == l {
-		return append(statuses, s.status(e, now))
+// locateGroup yields the locations of a group's payments, in chunks that share one slice.
+// It leaves out those that join meanwhile, or it could chase new payments for ever.
+func (q *Queue) locateGroup(group string) iter.Seq[[]location] {
+	return func(yield func([]location) bool) {
+		g := q.stripeOf(group)
+		g.mu.Lock()
+		newest := g.joined
+		g.mu.Unlock()
+		var last location
+		for found := []location(nil); ; last = found[len(found)-1] {
+			found = found[:0]
+			g.mu.Lock()
+			for m := q.memberAfter(group, last); m != nil && m.order <= newest && len(found) < maxPerLockHold; m = m.following() {
+				found = append(found, location{m.shard, m.slot, m.order})
+			}
+			g.mu.Unlock()
+			if len(found) == 0 || !yield(found) {
+				return
+			}
+		}
+	}
+}
+
+// memberAfter returns the first member of a group that joined after the one at l, which
+// may be the zero location. It needs the group's stripe.
+func (q *Queue) memberAfter(group string, l location) *member {
+	m := q.headOf(group)
+	if s := l.shard; s != nil {
+		s.mu.Lock()
+		if e := l.entry(); e != nil && e.group() == group {
+			m = e.member // it is still there, so the search can skip those before it
+		}
+		s.mu.Unlock()
+	}
+	for m != nil && m.order <= l.order {
+		m = m.following()
+	}
+	return m
+}
+
+// entry returns the entry at l, or nil if the payment has left. It needs the shard's mutex.
+func (l location) entry() *entry {
+	if e := l.shard.slab.find(l.slot); e != nil && e.state != 0 && l.shard.locationOf(e) == l {
+		return e
+	}
+	return nil
+}
+
+// appendStatus locks the shard, and describes the payment at l if it still matches.
+func (l location) appendStatus(statuses []Status, match func(*entry) bool) []Status {
+	now := l.shard.lockAndFireTimers()
+	defer l.shard.unlock()
+	if e := l.entry(); e != nil && match(e) {
+		return append(statuses, l.shard.status(e, now))
 	}
 	return statuses
 }
@@ -188,6 +305,9 @@ func (q *Queue) Stats(ctx context.Context) (Stats, error) {
 		now := s.lockAndFireTimers()
 		s.addTo(&stats, now)
 		s.unlock()
+	}
+	if until := instant(q.pausedUntil.Load()); q.clock.Now() < until {
+		stats.PausedUntil = q.clock.Time(until)
 	}
 	if err := q.awaitSync(nil); err != nil {
 		return Stats{}, err

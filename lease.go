@@ -111,7 +111,7 @@ func (q *Queue) ack(id string, r Receipt, inBatch bool) (err error) {
 	}
 	if err == nil && e != nil {
 		s.counters.acked++
-		group.newHead = s.finish(e, StateCompleted, now)
+		group.newHead = s.finish(e, StateCompleted, nil, now)
 	}
 	s.unlock()
 	group.promoteAndUnlock() // unblocks the group's next payment, which may be in another shard

@@ -1,7 +1,9 @@
 package payq
 
 import (
+	"cmp"
 	"context"
+	"time"
 
 	"github.com/payq/payq/internal/spec"
 )
@@ -15,6 +17,14 @@ func (q *Queue) Redrive(ctx context.Context, id string) error {
 		e.deliveries = 0
 		s.requeue(e, now, now)
 	})
+}
+
+// Resolve completes a dead payment with a result, as [Queue.AckResult] would. It is for
+// an operator who has found that the provider did pay it. Any other state gets
+// [ErrWrongState], and an unknown id [ErrNotFound].
+func (q *Queue) Resolve(ctx context.Context, id, result string) error {
+	c := change{id: id, verb: "resolve", allowed: []State{StateDead}, finishAs: StateCompleted, keepsResult: true, result: result}
+	return q.change(ctx, cmp.Or(spec.CheckName("ID", id), spec.CheckResult(result)), c, func(*shard, *entry, instant) {})
 }
 
 // Cancel finishes a payment without paying it, and returns its status just
@@ -36,7 +46,8 @@ func (q *Queue) Cancel(ctx context.Context, id string) (Status, error) {
 
 // CancelGroup cancels all of a group's unfinished payments, lets none of them out
 // in between, and returns their number, which is 0 for an unknown group. With the
-// head in flight it cancels none, and returns [ErrWrongState].
+// head in flight it cancels none, and returns [ErrWrongState]. It doesn't close the
+// group, so a payment that is submitted to it later is delivered.
 func (q *Queue) CancelGroup(ctx context.Context, group string) (int, error) {
 	var canceled int
 	err := q.call(ctx, spec.CheckName("Group", group), func() (err error) {
@@ -72,8 +83,45 @@ func (q *Queue) cancelGroup(group string) (canceled int, err error) {
 			s.logCancelGroup(group, forgetAt)
 		}
 		s.logRemoved(e)
-		m = s.remove(e, StateCanceled, forgetAt)
+		m = s.remove(e, StateCanceled, nil, forgetAt)
 		s.unlock()
 	}
 	return canceled, nil
+}
+
+// Pause keeps every receive from leasing anything until d has passed or [Queue.Resume] is
+// called, so that a provider's outage uses up no attempts. Waiting receives keep waiting,
+// and everything else goes on, the leases that are already held too.
+//
+// The duration is above zero, and at most ten years. A second pause can only lengthen the
+// first, so a handler's short pause doesn't undo an operator's. On a journal a pause
+// survives a restart.
+func (q *Queue) Pause(ctx context.Context, d time.Duration) error {
+	return q.call(ctx, spec.CheckPause(d), func() error {
+		return q.changePause(func(until, now instant) instant { return max(until, now.Add(d)) })
+	})
+}
+
+// Resume ends a pause, and wakes the waiting receives. Without a pause it does nothing.
+func (q *Queue) Resume(ctx context.Context) error {
+	return q.call(ctx, nil, func() error {
+		return q.changePause(func(_, _ instant) instant { return 0 })
+	})
+}
+
+// changePause sets the end of the pause. The first shard's mutex orders these changes
+// and their records, and lets Close wait for them.
+func (q *Queue) changePause(next func(until, now instant) instant) error {
+	s := q.shards[0]
+	s.mu.Lock()
+	defer s.unlock()
+	if err := q.stoppedErr(); err != nil {
+		return err
+	}
+	until := instant(q.pausedUntil.Load())
+	if changed := next(until, s.now()); changed != until {
+		s.logPause(changed) // first, so that a call that sees the pause waits for its sync
+		q.pauseUntil(changed)
+	}
+	return nil
 }

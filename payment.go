@@ -13,7 +13,7 @@ import (
 // Payment is what a producer submits.
 //
 // ID, Group and Currency are UTF-8 with no control characters and no white
-// space at either end.
+// space at either end. ID and Group must not begin with a byte-order mark (U+FEFF).
 //
 // A queue in memory or with a journal keeps the strings that it is given, without
 // copying them, until the payment is finished. If ID, Body or another field is a short
@@ -39,10 +39,33 @@ type Payment struct {
 	// Headers carry trace context and the like: any bytes, in up to 64 entries of
 	// 16 KiB in all. They are copied on the way in and out.
 	Headers map[string]string
+	// NotBefore keeps the payment back until a time, up to ten years ahead. With a Delay,
+	// both must have passed. A time in the past is no error, so unlike a Delay it is safe
+	// to repeat in a retry. It comes back as the same instant, to the microsecond.
+	NotBefore time.Time
 }
 
 // Validate returns the [ErrInvalid] that a submit of p would get, or nil.
-func (p Payment) Validate() error { return cmp.Or(validateFields(&p), spec.CheckHeaders(p.Headers)) }
+func (p Payment) Validate() error {
+	return cmp.Or(validateFields(&p), validateNew(&p), spec.CheckHeaders(p.Headers))
+}
+
+// validateNew makes the checks that a stored payment doesn't have to pass.
+func validateNew(p *Payment) error {
+	const byteOrderMark = "\uFEFF"
+	// With the mark, the first id of a file would differ from the same id read elsewhere,
+	// and be paid twice.
+	const hasMark = " begins with a byte-order mark (U+FEFF), as the first line of a file can; remove it"
+	switch {
+	case strings.HasPrefix(p.ID, byteOrderMark):
+		return spec.Invalid("ID" + hasMark)
+	case strings.HasPrefix(p.Group, byteOrderMark):
+		return spec.Invalid("Group" + hasMark)
+	case !p.NotBefore.IsZero() && time.Until(p.NotBefore) > spec.MaxDuration:
+		return fmt.Errorf("%w: NotBefore is %v, and must be at most 10 years (87600h) ahead", ErrInvalid, p.NotBefore.Round(0))
+	}
+	return nil
+}
 
 // validateFields checks all but the headers. It is on the path of every submit, so it
 // calls a check only for a field that is set and isn't plain ASCII.
@@ -120,7 +143,9 @@ func (r *Receipt) UnmarshalText(text []byte) error {
 	return err
 }
 
-// Status describes a payment. A finished one shows only its ID and State.
+// Status describes a payment. A finished one shows only its ID and State, unless it was
+// completed by [Queue.AckResult] or [Queue.Resolve]. Then it also shows Result, FinishedAt,
+// Amount, Currency, Group, Deliveries and SubmittedAt.
 type Status struct {
 	Payment
 	State State
@@ -139,6 +164,10 @@ type Status struct {
 	Owner string
 	// Reason says why the last attempt failed. It is [ReasonExpired] if the lease ran out.
 	Reason string
+	// Result is what AckResult or Resolve was given.
+	Result string
+	// FinishedAt is when one of those two completed the payment, and zero otherwise.
+	FinishedAt time.Time
 }
 
 // ReasonExpired is the [Status].Reason of a payment whose lease ran out.
@@ -156,11 +185,14 @@ type Stats struct {
 	// Submits that were accepted, or refused as repeats. Like the counters below,
 	// they count from when this handle was made.
 	Submitted, Duplicates, Conflicts uint64
-	// Leases that were taken, and those that ended by Ack, by running out and by Nack.
+	// Leases that were taken, and those that ended by an ack, by running out and by Nack.
 	Delivered, Acked, Expired, Nacked uint64
 	// Payments that died, and calls that got ErrStaleReceipt. An expiry or a nack that
 	// makes a dead letter counts as DeadLettered too.
 	DeadLettered, StaleReceipts uint64
+
+	// PausedUntil is when the present pause ends, and zero while the queue runs.
+	PausedUntil time.Time
 }
 
 // Priority orders ready payments: no receive takes a lower one while a higher

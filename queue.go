@@ -64,19 +64,21 @@ func (c Config) withDefaults() (Config, error) {
 // shutdown, such as one from [context.WithoutCancel].
 type Queue struct {
 	// Every call reads these fields, and hardly any call writes them.
-	cfg        Config
-	clock      clock.Clock
-	hasher     idset.Hasher
-	idMemory   *idset.Reserve
-	shards     []*shard
-	stripes    []*stripe
-	durable    *durable                // nil in memory, and during a replay
-	stopped    atomic.Pointer[error]   // set for good by Close, or by a failed journal
-	failure    atomic.Pointer[error]   // set by a failed journal
-	ranksInUse atomic.Uint32           // a bit for each priority that has ever been ready
-	advertised [priorityCount]shardSet // by priority, the shards that may have a ready payment
-	cursors    *[1 << cursorBits]cursor
-	sweeper    sweeper
+	cfg         Config
+	clock       clock.Clock
+	hasher      idset.Hasher
+	idMemory    *idset.Reserve
+	shards      []*shard
+	stripes     []*stripe
+	durable     *durable                // nil in memory, and during a replay
+	stopped     atomic.Pointer[error]   // set for good by Close, or by a failed journal
+	failure     atomic.Pointer[error]   // set by a failed journal
+	stopping    chan struct{}           // closed once stopped is set
+	pausedUntil atomic.Int64            // an instant, which is in the past while the queue runs
+	ranksInUse  atomic.Uint32           // a bit for each priority that has ever been ready
+	advertised  [priorityCount]shardSet // by priority, the shards that may have a ready payment
+	cursors     *[1 << cursorBits]cursor
+	sweeper     sweeper
 
 	_          cpu.Pad
 	unfinished atomic.Int64 // counted only under a Capacity
@@ -111,6 +113,7 @@ func New(cfg Config) (*Queue, error) {
 func newQueue(cfg Config, wallInterval time.Duration) *Queue {
 	q := &Queue{
 		cfg:      cfg,
+		stopping: make(chan struct{}),
 		hasher:   idset.NewHasher(),
 		idMemory: idset.NewReserve(),
 		cursors:  newCursors(cfg.Shards),
@@ -149,10 +152,14 @@ func (q *Queue) stoppedErr() error {
 // has both failed and been closed, their error matches both causes.
 func (q *Queue) stop(cause error) {
 	q.stopMu.Lock()
-	if earlier := q.stoppedErr(); earlier != nil {
+	earlier := q.stoppedErr()
+	if earlier != nil {
 		cause = fmt.Errorf("%w; %w", earlier, cause)
 	}
 	q.stopped.Store(&cause)
+	if earlier == nil {
+		close(q.stopping)
+	}
 	q.stopMu.Unlock()
 	q.receivers.WakeAll()
 	q.groupReceivers.WakeAll()
@@ -162,8 +169,8 @@ func (q *Queue) stop(cause error) {
 // Close wakes every waiter with [ErrClosed], ends the queue's goroutines and
 // seals its journal, if it has one. It can be repeated, or raced with any call.
 //
-// [Queue.Lookup], [Queue.List] and [Queue.Stats] still answer afterwards, so
-// that what is left in memory can be saved. Leases and delays go on ending, so
+// [Queue.Lookup], [Queue.List], [Queue.ListGroup] and [Queue.Stats] still answer afterwards,
+// so that what is left in memory can be saved. Leases and delays go on ending, so
 // list in this order: in flight, delayed, ready, dead, blocked. Every other call
 // gets ErrClosed.
 func (q *Queue) Close() error {

@@ -50,6 +50,8 @@ func (r *replay) apply(version int, data []byte) error {
 		return r.cancelGroup(rec)
 	case record.Remembered:
 		return r.remember(rec)
+	case record.Pause:
+		r.q.pauseUntil(instant(rec.PausedUntil))
 	case record.SnapshotBegin:
 		r.overlap = true
 	case record.SnapshotEnd:
@@ -94,9 +96,9 @@ func (r *replay) verify() error {
 func (r *replay) submit(rec *record.Record) error {
 	p := Payment{
 		ID: rec.ID, Amount: rec.Amount, Currency: rec.Currency, Group: rec.Group,
-		Priority: Priority(rec.Priority), Delay: rec.Delay, Body: rec.Body, Headers: rec.Headers.Map(),
+		Priority: Priority(rec.Priority), Delay: rec.Delay, NotBefore: microseconds(rec.NotBefore).time(), Body: rec.Body, Headers: rec.Headers.Map(),
 	}
-	var sub submission
+	sub := submission{stored: true}
 	if err := r.q.prepare(&sub, &p); err != nil {
 		return fmt.Errorf("%w: %s", record.ErrMalformed, err.Error()) // not wrapped, or it would match ErrInvalid
 	}
@@ -105,7 +107,7 @@ func (r *replay) submit(rec *record.Record) error {
 		if !r.overlap {
 			return acceptedTwice(p.ID)
 		}
-		r.remove(s, earlier, StateCanceled, 0)
+		r.remove(s, earlier, StateCanceled, nil, 0)
 		r.dropFinished(s, sub.hash, p.ID)
 	}
 	e := s.insert(&sub, &p, instant(rec.SubmittedAt))
@@ -124,8 +126,8 @@ func (r *replay) dropFinished(s *shard, hash idset.Hash, id string) (unfinished 
 		return s.slab.at(slot(at))
 	}
 	if ref != 0 {
+		r.liveBytes -= finishedBytes(1, len(id)+len(s.ids.Finished(ref).Outcome))
 		s.ids.Drop(ref)
-		r.liveBytes -= finishedBytes(1, len(id))
 	}
 	return nil
 }
@@ -162,7 +164,7 @@ func (r *replay) updateOrFinish(rec *record.Record) error {
 	case e == nil:
 		return fmt.Errorf("the record changes %q, which is no unfinished payment", rec.ID)
 	case rec.Kind == record.Finish:
-		r.remove(s, e, State(rec.State), instant(rec.ForgetAt))
+		r.remove(s, e, State(rec.State), rec.Outcome, instant(rec.ForgetAt))
 		return nil
 	default:
 		s.leaveState(e)
@@ -170,9 +172,9 @@ func (r *replay) updateOrFinish(rec *record.Record) error {
 	}
 }
 
-func (r *replay) remove(s *shard, e *entry, state State, forgetAt instant) (newHead *member) {
-	r.liveBytes += finishingBytes(e)
-	newHead = s.remove(e, state, forgetAt)
+func (r *replay) remove(s *shard, e *entry, state State, outcome []byte, forgetAt instant) (newHead *member) {
+	r.liveBytes += finishingBytes(e) + int64(len(outcome))
+	newHead = s.remove(e, state, outcome, forgetAt)
 	s.finishes++
 	if s.finishes%maxPerLockHold == 0 {
 		r.forget(s)
@@ -193,7 +195,7 @@ func (r *replay) cancelGroup(rec *record.Record) error {
 		return fmt.Errorf("the record cancels group %q, which has no payments", rec.Group)
 	}
 	for m != nil {
-		m = r.remove(m.shard, m.shard.slab.at(m.slot), StateCanceled, instant(rec.ForgetAt))
+		m = r.remove(m.shard, m.shard.slab.at(m.slot), StateCanceled, nil, instant(rec.ForgetAt))
 	}
 	return nil
 }
@@ -205,9 +207,9 @@ func (r *replay) remember(rec *record.Record) error {
 	for _, f := range rec.Finished {
 		s, hash := r.q.shardOf(f.ID), r.q.hasher.Hash(f.ID)
 		if unfinished := r.dropFinished(s, hash, f.ID); unfinished == nil {
-			s.ids.AddFinished(hash, f.ID, idset.Finished{State: f.State, ForgetAt: rec.ForgetAt, Fingerprint: f.Fingerprint})
+			s.ids.AddFinished(hash, f.ID, &idset.Finished{State: f.State, ForgetAt: rec.ForgetAt, Fingerprint: f.Fingerprint, Outcome: f.Outcome})
 			s.scheduleForgetting(instant(rec.ForgetAt))
-			r.liveBytes += finishedBytes(1, len(f.ID))
+			r.liveBytes += finishedBytes(1, len(f.ID)+len(f.Outcome))
 		} else if !r.overlap {
 			return acceptedTwice(f.ID)
 		}

@@ -133,7 +133,7 @@ func (q *Queue) takeRound(due instant, r *receive, rank int) (done bool) {
 		}
 		before, s := r.taken, q.shards[at]
 		s.mu.Lock()
-		turnOver, tooLate := s.takeTurn(due, r, rank)
+		turnOver, mustStop := s.takeTurn(due, r, rank)
 		s.unlock()
 		if turnOver {
 			passed, at = passed+1, at+1
@@ -144,7 +144,7 @@ func (q *Queue) takeRound(due instant, r *receive, rank int) (done bool) {
 				cursor.Store(at)
 			}
 		}
-		if tooLate || r.taken == len(r.dst) {
+		if mustStop || r.taken == len(r.dst) {
 			return true
 		}
 	}
@@ -157,13 +157,13 @@ const minTurn = 8
 
 // takeTurn leases payments of one priority to r. A turn that r is too small to finish
 // goes on in the next call, so that no shard is cut short.
-func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, tooLate bool) {
+func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, mustStop bool) {
 	if !s.ready.has(rank) && !s.timersOverdue {
 		s.withdraw(rank)
 		return true, false
 	}
 	now := s.now()
-	if now >= min(due, r.firstDeadline) || s.q.stoppedErr() != nil {
+	if now >= min(due, r.firstDeadline) || !s.q.mayLease(now) {
 		return false, true
 	}
 	if now >= s.due {
@@ -184,6 +184,11 @@ func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, tooLate b
 	return turnOver, false
 }
 
+// mayLease reports whether the queue is neither stopped nor paused.
+func (q *Queue) mayLease(now instant) bool {
+	return q.stoppedErr() == nil && int64(now) >= q.pausedUntil.Load()
+}
+
 // takeGroupHead leases the oldest payment of r's group, if it is ready.
 func (q *Queue) takeGroupHead(r *receive) {
 	g := q.stripeOf(r.Group)
@@ -195,7 +200,7 @@ func (q *Queue) takeGroupHead(r *receive) {
 	}
 	s := head.shard
 	now := s.lockAndFireTimers()
-	if e := s.slab.at(head.slot); e.state == StateReady && q.stoppedErr() == nil {
+	if e := s.slab.at(head.slot); e.state == StateReady && q.mayLease(now) {
 		deadline := now.Add(r.Visibility)
 		s.lease(e, r, deadline, q.clock.Time(deadline))
 	}

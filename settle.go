@@ -19,6 +19,17 @@ func (q *Queue) Ack(ctx context.Context, id string, r Receipt) error {
 	return q.awaitSync(q.ack(id, r, false))
 }
 
+// AckResult is [Queue.Ack], and in the same atomic change keeps the payment's result for
+// as long as its id is remembered. [Queue.Lookup] and [Queue.Wait] then show it, so a
+// request that is retried can get its first answer.
+//
+// A result is any bytes, from none to 64 KiB. A longer one gets [ErrInvalid], and leaves
+// the lease live.
+func (q *Queue) AckResult(ctx context.Context, id string, r Receipt, result string) error {
+	c := change{id: id, receipt: r, urgent: true, finishAs: StateCompleted, keepsResult: true, result: result}
+	return q.change(ctx, spec.CheckResult(result), c, func(s *shard, _ *entry, _ instant) { s.counters.acked++ })
+}
+
 // AckBatch acknowledges up to 100,000 messages, as if one by one and in order.
 //
 // If any is refused, the result is a [*BatchError], and the others were
@@ -56,7 +67,7 @@ func (q *Queue) ackRun(ms []Message) (acked int) {
 	}
 	// In reverse order each lease is the last of its heap, so removing it moves no other.
 	for i := acked - 1; i >= 0; i-- {
-		s.finish(s.slab.at(ms[i].Receipt.slot()), StateCompleted, now)
+		s.finish(s.slab.at(ms[i].Receipt.slot()), StateCompleted, nil, now)
 	}
 	s.counters.acked += uint64(acked)
 	s.unlock()
@@ -72,7 +83,7 @@ func (q *Queue) ChangeVisibility(ctx context.Context, id string, r Receipt, d ti
 	if err := cmp.Or(q.enter(ctx), spec.CheckDuration("the visibility", d)); err != nil {
 		return err
 	}
-	err := q.lockAndChange(change{id: id, receipt: r, renewal: true}, func(s *shard, e *entry, now instant) {
+	err := q.lockAndChange(change{id: id, receipt: r, urgent: true}, func(s *shard, e *entry, now instant) {
 		s.leaveState(e)
 		s.enterState(e, StateInFlight, now.Add(d))
 	})

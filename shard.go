@@ -19,7 +19,7 @@ package payq
 // one entry for it, in exactly one state. A receive only moves the entry from a ready
 // list to the lease heap, and a lease that isn't acknowledged in time moves it back,
 // or makes it a dead letter. Only remove frees an entry, and it is reached only from
-// an ack or a cancel, or from the replay of one.
+// an ack, a cancel or the resolving of a dead letter, or from the replay of one.
 //
 // Why none is acknowledged twice: an ack checks the receipt and finishes the payment
 // in one hold of the shard's mutex, so a second ack finds no lease (see liveLease).
@@ -53,6 +53,7 @@ import (
 
 	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/spec"
+	"github.com/payq/payq/internal/waitlist"
 )
 
 // maxPerLockHold is the most payments that a call moves before it unlocks the shard,
@@ -92,14 +93,16 @@ type shard struct {
 
 	// Most calls only read the fields from here to the start of slab.
 	due           instant
-	clockSkipped  time.Duration       // the sum of the clock's jumps by which the leases have been moved
-	timersOverdue bool                // fireSomeTimers has left some timers that are due
-	advertised    [priorityCount]bool // a copy of the shard's bits in Queue.advertised
-	idleWanted    bool                // a WaitIdle sleeps until that happens again
-	forgetAt      instant             // no later than the first time at which an id is forgotten
-	slab          slab                // stores the entries, which never move, and names each by a slot
-	idleCount     uint64              // how often the shard has run out of work
-	record        []byte              // scratch space for a journal record
+	clockSkipped  time.Duration                  // the sum of the clock's jumps by which the leases have been moved
+	timersOverdue bool                           // fireSomeTimers has left some timers that are due
+	advertised    [priorityCount]bool            // a copy of the shard's bits in Queue.advertised
+	idleWanted    bool                           // a WaitIdle sleeps until that happens again
+	watches       waitlist.Watches[slot, Status] // the calls of Wait
+	forgetAt      instant                        // no later than the first time at which an id is forgotten
+	slab          slab                           // stores the entries, which never move, and names each by a slot
+	idleCount     uint64                         // how often the shard has run out of work
+	record        []byte                         // scratch space for a journal record
+	outcome       []byte                         // scratch space for an outcome
 
 	// These don't need the mutex.
 	staleReceipts atomic.Uint64
@@ -145,18 +148,17 @@ func (s *shard) unlock() {
 	}
 }
 
-// find returns the entry and the state of an unfinished id. For a finished id it
-// returns only the state, and for an unknown id the zero State.
-func (s *shard) find(id string, now instant) (*entry, State) {
+// find returns the entry of an unfinished id, or else what is remembered of a finished
+// one. For an unknown id both are zero.
+func (s *shard) find(id string, now instant) (*entry, idset.Finished) {
 	ref := s.ids.Find(s.q.hasher.Hash(id), id, int64(now))
 	if at, unfinished := ref.Slot(); unfinished {
-		e := s.slab.at(slot(at))
-		return e, e.state
+		return s.slab.at(slot(at)), idset.Finished{}
 	}
 	if ref == 0 {
-		return nil, 0
+		return nil, idset.Finished{}
 	}
-	return nil, State(s.ids.Finished(ref).State)
+	return nil, s.ids.Finished(ref)
 }
 
 // accept takes in a payment whose id is new, or says why it can't. If the payment
@@ -177,10 +179,11 @@ func (s *shard) accept(sub *submission, p *Payment, now instant) error {
 		}
 	}
 	e := s.insert(sub, p, now)
+	readyAt := max(now.Add(p.Delay), sub.notBefore)
 	if e.member != nil && !e.member.isHead() {
-		s.enterState(e, StateBlocked, now.Add(p.Delay))
+		s.enterState(e, StateBlocked, readyAt)
 	} else {
-		s.schedule(e, now.Add(p.Delay), now)
+		s.schedule(e, readyAt, now)
 	}
 	s.counters.submitted++
 	s.logSubmit(e)
@@ -189,17 +192,21 @@ func (s *shard) accept(sub *submission, p *Payment, now instant) error {
 
 // refuseRepeat answers a submit of a known id with ErrDuplicate or ErrConflict.
 func (s *shard) refuseRepeat(sub *submission, p *Payment, ref idset.Ref) error {
-	var same bool
+	var same, canceled bool
 	if at, unfinished := ref.Slot(); unfinished {
 		e := s.slab.at(slot(at))
 		same = e.amount == p.Amount && e.currency == p.Currency && e.group() == p.Group && e.body == p.Body
 	} else {
-		same = s.ids.Finished(ref).Fingerprint == sub.fingerprint
+		first := s.ids.Finished(ref)
+		same, canceled = first.Fingerprint == sub.fingerprint, State(first.State) == StateCanceled
 	}
 	if same {
 		s.counters.duplicates++
 	} else {
 		s.counters.conflicts++
+	}
+	if same && canceled {
+		return spec.RepeatOfCanceled(p.ID)
 	}
 	return spec.Repeat(p.ID, same)
 }
@@ -210,9 +217,9 @@ func (s *shard) insert(sub *submission, p *Payment, submittedAt instant) *entry 
 	e := s.slab.alloc()
 	e.id, e.currency, e.body, e.amount, e.priority = p.ID, p.Currency, p.Body, p.Amount, p.Priority
 	e.submittedAt, e.hash, e.fingerprint = submittedAt, sub.hash, sub.fingerprint
-	if len(p.Headers) > 0 || p.Delay != 0 {
+	if sub.headers != "" || p.Delay != 0 || !p.NotBefore.IsZero() {
 		x := s.ensureExtras(e)
-		x.headers, x.delay = sub.headers, p.Delay
+		x.headers, x.delay, x.notBefore = sub.headers, p.Delay, microsecondsOf(p.NotBefore)
 	}
 	if sub.stripe != nil {
 		e.member = sub.stripe.join(p.Group, sub.groupHash, s, e.slot)
@@ -288,14 +295,18 @@ func (s *shard) fail(e *entry, reason string, delay time.Duration, now instant) 
 	s.enterState(e, StateDead, now)
 	s.counters.deadLettered++
 	s.logUpdate(e)
+	if s.watches.Has(e.slot) {
+		s.watches.Fire(e.slot, s.status(e, now))
+	}
 }
 
-// finish completes or cancels a payment. If it has a group, the caller must hold the
-// group's stripe, and must promote the returned new head before unlocking that.
-func (s *shard) finish(e *entry, state State, now instant) (newHead *member) {
+// finish completes or cancels a payment. The outcome is nil, or an encoded record.Outcome
+// to keep with the id. If the payment has a group, the caller must hold the group's
+// stripe, and must promote the returned new head before unlocking that.
+func (s *shard) finish(e *entry, state State, outcome []byte, now instant) (newHead *member) {
 	forgetAt := s.q.forgetTime(now)
-	s.logFinish(e, state, forgetAt)
-	newHead = s.remove(e, state, forgetAt)
+	s.logFinish(e, state, outcome, forgetAt)
+	newHead = s.remove(e, state, outcome, forgetAt)
 	// Under full load the sweeper gets too little processor time to free ids as fast
 	// as they are forgotten, so callers help.
 	s.finishes++
@@ -307,9 +318,12 @@ func (s *shard) finish(e *entry, state State, now instant) (newHead *member) {
 
 // remove is the part of finish that a journal's replay shares. It frees the entry,
 // and remembers the id as finished until forgetAt.
-func (s *shard) remove(e *entry, state State, forgetAt instant) (newHead *member) {
+func (s *shard) remove(e *entry, state State, outcome []byte, forgetAt instant) (newHead *member) {
 	s.leaveState(e)
-	s.ids.Finish(e.hash, uint32(e.slot), e.id, idset.Finished{State: uint8(state), Fingerprint: e.fingerprint, ForgetAt: int64(forgetAt)})
+	s.ids.Finish(e.hash, uint32(e.slot), e.id, &idset.Finished{State: uint8(state), Fingerprint: e.fingerprint, ForgetAt: int64(forgetAt), Outcome: outcome})
+	if s.watches.Has(e.slot) {
+		s.watches.Fire(e.slot, finishedStatus(e.id, state, outcome))
+	}
 	s.scheduleForgetting(forgetAt)
 	if e.member != nil {
 		newHead = e.member.leave()

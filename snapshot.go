@@ -44,6 +44,12 @@ func (q *Queue) writeSnapshot(emit func(data []byte) error) error {
 	if err := emit(record.AppendSnapshotBegin(nil, generation)); err != nil {
 		return err
 	}
+	// The loop above has waited for any Pause whose record is in the old files.
+	if until := q.pausedUntil.Load(); until != 0 {
+		if err := emit(record.AppendPause(nil, until)); err != nil {
+			return err
+		}
+	}
 	if err := q.writeUnfinished(unfinished, emit); err != nil {
 		return err
 	}
@@ -127,7 +133,7 @@ func (q *Queue) writeFinished(emit func(data []byte) error) error {
 		for _, block := range blocks {
 			data = record.AppendRemembered(data[:0], block.ForgetAt)
 			for id, finished := range block.All() {
-				data = record.AppendFinishedID(data, id, finished.State, finished.Fingerprint)
+				data = record.AppendFinishedID(data, id, finished.State, finished.Fingerprint, finished.Outcome)
 			}
 			if err := emit(data); err != nil {
 				return err

@@ -14,7 +14,8 @@ import (
 // Submit accepts a payment, once for each id.
 //
 // A repeat gets [ErrDuplicate] if its Amount, Currency, Group and Body match
-// the first, and [ErrConflict] if not. A payment refused with [ErrInvalid] or
+// the first, and [ErrConflict] if not. If the first has been canceled, a duplicate
+// also matches [ErrCanceled]. A payment refused with [ErrInvalid] or
 // [ErrFull] leaves its id unused.
 func (q *Queue) Submit(ctx context.Context, p Payment) error {
 	if err := q.enter(ctx); err != nil {
@@ -48,8 +49,10 @@ type submission struct {
 	shard           *shard  // nil if the payment is invalid
 	stripe          *stripe // nil without a group
 	headers         record.Headers
+	notBefore       instant // zero if there is none, or it has passed
 	fingerprint     uint64
 	hash, groupHash idset.Hash
+	stored          bool // the payment comes from a journal, and not from a caller
 	followsRefusal  bool // an earlier payment of its group was refused in the same batch
 }
 
@@ -61,10 +64,18 @@ func (q *Queue) prepare(sub *submission, p *Payment) error {
 	if err := validateFields(p); err != nil {
 		return err
 	}
+	if !sub.stored {
+		if err := validateNew(p); err != nil {
+			return err
+		}
+		if !p.NotBefore.IsZero() {
+			sub.notBefore = q.clock.FromWall(p.NotBefore)
+		}
+	}
 	if len(p.Headers) > 0 {
 		sub.headers = record.PackHeaders(p.Headers)
 		// Walking a map is slow, so it is done again only for headers near the limits.
-		if len(p.Headers) > spec.MaxHeaders || sub.headers.Size() > spec.MaxHeaderBytes {
+		if len(p.Headers) > spec.MaxHeaders || len(sub.headers) > spec.MaxHeaderBytes {
 			if err := spec.CheckHeaders(p.Headers); err != nil {
 				return err
 			}

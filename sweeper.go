@@ -8,7 +8,8 @@ import (
 )
 
 // The sweeper is the queue's one goroutine. It fires the timers of leases and delays,
-// so that waiting receivers wake on time. It also frees the memory of forgotten ids,
+// and notices the end of a pause, so that waiting receivers wake on time.
+// It also frees the memory of forgotten ids,
 // and prepares memory for new ones. No answer depends on it, because a call either
 // fires the timers that could change its answer, or checks its own lease's deadline.
 //
@@ -22,6 +23,7 @@ type sweeper struct {
 
 	mu       sync.Mutex
 	forgetAt instant // no later than any shard's forgetAt
+	resumeAt instant // when to wake the receivers that a pause has kept waiting
 
 	earlier    chan struct{} // signals that one of the times has been lowered
 	stop, done chan struct{}
@@ -32,7 +34,7 @@ func (w *sweeper) init(shards int) {
 	for i := range w.dueTree {
 		w.dueTree[i].Store(int64(never))
 	}
-	w.forgetAt = never
+	w.forgetAt, w.resumeAt = never, never
 	w.earlier = make(chan struct{}, 1)
 }
 
@@ -78,7 +80,7 @@ func (w *sweeper) wake() {
 func (w *sweeper) next() instant {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return min(w.due(), w.forgetAt)
+	return min(w.due(), w.forgetAt, w.resumeAt)
 }
 
 func (q *Queue) startSweeper() {
@@ -106,6 +108,7 @@ func (q *Queue) runSweeper() {
 			q.idMemory.Fill()
 		}
 		q.fireSomeTimers()
+		q.wakeAfterPause()
 		q.forgetIDs()
 		if next := w.next(); next == never {
 			alarm.Stop()
@@ -175,6 +178,32 @@ func (s *shard) fireSomeTimers(now instant) {
 	}
 	s.timersOverdue = due <= now
 	s.setDue(due)
+}
+
+// pauseUntil sets the end of the pause, and has the sweeper wake the receivers then.
+func (q *Queue) pauseUntil(until instant) {
+	w := &q.sweeper
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	q.pausedUntil.Store(int64(until))
+	w.resumeAt = until
+	w.wake()
+}
+
+// wakeAfterPause wakes every receiver once a pause has ended, because the wake-ups of the
+// payments that became ready meanwhile were used up in vain.
+func (q *Queue) wakeAfterPause() {
+	w := &q.sweeper
+	w.mu.Lock()
+	ended := q.clock.Now() >= w.resumeAt
+	if ended {
+		w.resumeAt = never
+	}
+	w.mu.Unlock()
+	if ended {
+		q.receivers.WakeAll()
+		q.groupReceivers.WakeAll()
+	}
 }
 
 // forgetTime returns when an id that finishes now is forgotten, which is between one

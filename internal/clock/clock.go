@@ -88,6 +88,19 @@ func (c *Clock) checkWall() (now Instant, skipped time.Duration) {
 	}
 }
 
+// FromWall returns the instant at which the wall clock will show t. That is later than t
+// itself if the wall clock has been set back, since the Clock doesn't follow it there.
+func (c *Clock) FromWall(t time.Time) Instant {
+	now, wall := c.Now(), time.Now().Round(0)
+	if !t.After(wall) {
+		return 0 // UnixNano is undefined for the distant past
+	}
+	if ahead := now.Wall().Sub(wall); ahead >= minJump {
+		t = t.Add(ahead)
+	}
+	return Instant(t.UnixNano())
+}
+
 // Time converts an instant for callers. The result has a monotonic reading, unless
 // the instant is from before the clock's start or its last jump.
 func (c *Clock) Time(t Instant) time.Time {

@@ -42,9 +42,10 @@ type Slots interface {
 
 // Finished is what is remembered beside a finished id.
 type Finished struct {
-	State       uint8 // never zero
+	State       uint8 // from 1 to 127
 	Fingerprint uint64
-	ForgetAt    int64 // from this time on the id is unknown
+	ForgetAt    int64  // from this time on the id is unknown
+	Outcome     []byte // any bytes, mostly none; the set stores a copy, and returns its own
 }
 
 // Ref is the result of a search. The zero Ref says that the id is unknown.
@@ -119,7 +120,7 @@ func (s *Set) Finished(ref Ref) Finished {
 // ids and one more. That takes over 100 GiB of finished ids.
 func (s *Set) Full(unfinished int) bool {
 	// A full-sized chunk holds over 128 of even the longest ids. An eighth of the chunk
-	// numbers is set aside for smaller chunks.
+	// numbers is set aside for smaller chunks, and for outcomes.
 	return len(s.store.chunks)-len(s.store.vacant)+unfinished/128 >= maxChunks/8*7
 }
 
@@ -127,12 +128,12 @@ func (s *Set) Full(unfinished int) bool {
 func (s *Set) Add(h Hash, slot uint32) { s.index.insert(slotWord(h, slot)) }
 
 // Finish turns the unfinished id in slot into a finished one.
-func (s *Set) Finish(h Hash, slot uint32, id string, f Finished) {
+func (s *Set) Finish(h Hash, slot uint32, id string, f *Finished) {
 	s.index.replace(slotWord(h, slot), recordWord(h, s.store.add(id, f)))
 }
 
 // AddFinished adds an unknown id as finished.
-func (s *Set) AddFinished(h Hash, id string, f Finished) {
+func (s *Set) AddFinished(h Hash, id string, f *Finished) {
 	s.index.insert(recordWord(h, s.store.add(id, f)))
 }
 
@@ -140,7 +141,7 @@ func (s *Set) AddFinished(h Hash, id string, f Finished) {
 func (s *Set) Drop(ref Ref) {
 	r, c := s.store.at(ref.address())
 	s.index.remove(word(ref))
-	r[1] = stateDropped
+	r[1] = r[1]&flagOutcome | stateDropped
 	c.ids--
 }
 
@@ -153,7 +154,8 @@ func (s *Set) NextForget() int64 {
 }
 
 // Forget gives back the memory of some ids whose time has come: at most one
-// chunk's worth, to keep the call short. It returns their number and total length.
+// chunk's worth, to keep the call short. It returns their number, and their total length
+// with their outcomes.
 func (s *Set) Forget(now int64) (ids, idBytes int) {
 	if now < s.NextForget() {
 		return 0, 0
@@ -162,7 +164,7 @@ func (s *Set) Forget(now int64) (ids, idBytes int) {
 	c := s.store.cohorts[0]
 	for offset, r := range records(s.store.chunks[c.chunks[0]].bytes) {
 		s.index.remove(recordWord(s.hasher.hashBytes(r.id()), addressOf(c.chunks[0], offset)))
-		ids, idBytes = ids+1, idBytes+len(r.id())
+		ids, idBytes = ids+1, idBytes+len(r.id())+len(r.outcome())
 	}
 	c.ids -= ids
 	s.store.dropChunk()

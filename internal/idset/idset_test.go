@@ -1,6 +1,7 @@
 package idset
 
 import (
+	"bytes"
 	"fmt"
 	"math/rand/v2"
 	"strings"
@@ -20,6 +21,17 @@ func numberedIDs(n int) slotIDs {
 		ids[i] = fmt.Sprint("pay_", i, strings.Repeat("x", i%7*i%240))
 	}
 	return ids
+}
+
+// outcomeOf gives most ids no outcome, some a short one, and a few one that outgrows a chunk.
+func outcomeOf(slot uint32) []byte {
+	switch {
+	case slot%1000 == 999:
+		return bytes.Repeat([]byte{byte(slot)}, maxChunkBytes-50+int(slot/400))
+	case slot%3 == 0:
+		return fmt.Append(nil, slot)
+	}
+	return nil
 }
 
 func TestSetAgreesWithAMapWhileItGrowsAndShrinks(t *testing.T) {
@@ -45,19 +57,20 @@ func TestSetAgreesWithAMapWhileItGrowsAndShrinks(t *testing.T) {
 			require.Failf(t, "wrong answer", "step %d: id %q has ref %x and is forgotten at %d", step, id, ref, at)
 		}
 		finished := Finished{State: 6, Fingerprint: uint64(slot), ForgetAt: now/10*10 + 40}
+		finished.Outcome = outcomeOf(slot)
 		switch {
 		case unfinished:
 			require.Equal(t, slot, found)
-			set.Finish(h, slot, id, finished)
+			set.Finish(h, slot, id, &finished)
 			forgetAt[id] = finished.ForgetAt
 		case ref == 0 && step%8 == 0:
 			set.Add(h, slot)
 			forgetAt[id] = live
 		case ref == 0:
-			set.AddFinished(h, id, finished)
+			set.AddFinished(h, id, &finished)
 			forgetAt[id] = finished.ForgetAt
 		case step%16 == 0:
-			require.Equal(t, Finished{State: 6, Fingerprint: uint64(slot), ForgetAt: at}, set.Finished(ref))
+			require.Equal(t, Finished{State: 6, Fingerprint: uint64(slot), ForgetAt: at, Outcome: outcomeOf(slot)}, set.Finished(ref))
 			set.Drop(ref)
 			delete(forgetAt, id)
 		}
@@ -91,7 +104,7 @@ func TestIDsWithOneHashStayApart(t *testing.T) {
 		require.Zero(t, set.Find(7, id, 0))
 		set.Add(7, uint32(slot))
 		if slot%2 == 0 {
-			set.Finish(7, uint32(slot), id, Finished{State: 6, Fingerprint: uint64(slot), ForgetAt: Never})
+			set.Finish(7, uint32(slot), id, &Finished{State: 6, Fingerprint: uint64(slot), ForgetAt: Never})
 		}
 	}
 	for slot, id := range ids {
@@ -110,7 +123,7 @@ func TestForgettingEveryIDGivesAllMemoryBack(t *testing.T) {
 	var set Set
 	set.Init(hasher, NewReserve(), ids)
 	for _, id := range ids {
-		set.AddFinished(hasher.Hash(id), id, Finished{State: 6, ForgetAt: 10})
+		set.AddFinished(hasher.Hash(id), id, &Finished{State: 6, ForgetAt: 10})
 	}
 	require.Greater(t, len(set.index.directory.Load().routes), 8)
 
@@ -131,7 +144,7 @@ func TestALargeSetAsksForItsReserveAndUsesIt(t *testing.T) {
 	set.Init(hasher, reserve, ids)
 	fills := 0
 	for i, id := range ids {
-		set.AddFinished(hasher.Hash(id), id, Finished{State: 6, ForgetAt: Never})
+		set.AddFinished(hasher.Hash(id), id, &Finished{State: 6, ForgetAt: Never})
 		select {
 		case <-reserve.Low():
 			require.Greater(t, i, 100, "a small set leaves the reserve empty")

@@ -8,7 +8,8 @@ import (
 )
 
 // A record is a finished id: its length in one byte, its state in one, its
-// fingerprint in eight, and the id, padded to recordAlign.
+// fingerprint in eight, and the id, padded to recordAlign. If the state has flagOutcome,
+// the id is followed by the length of an outcome in four bytes, and by that outcome.
 type record []byte
 
 const (
@@ -16,9 +17,11 @@ const (
 	recordAlign  = 4
 	// The state of a record that is no longer in the index.
 	stateDropped = 0
+	flagOutcome  = 0x80
 
 	// Chunks double from the smallest, which fits the longest id, so that a
-	// thousand quiet shards stay small.
+	// thousand quiet shards stay small. A record that is longer than the largest chunk
+	// gets one of its own size.
 	minChunkBytes = 512
 	maxChunkBytes = 64 << 10
 
@@ -26,15 +29,27 @@ const (
 	maxChunks  = 1<<(refBits-1-offsetBits) - 1
 )
 
-func recordSize(idBytes int) int {
-	return (recordHeader + idBytes + recordAlign - 1) &^ (recordAlign - 1)
+func recordSize(idBytes, outcomeBytes int) int {
+	size := recordHeader + idBytes
+	if outcomeBytes > 0 {
+		size += 4 + outcomeBytes
+	}
+	return (size + recordAlign - 1) &^ (recordAlign - 1)
 }
 
 func (r record) id() []byte { return r[recordHeader : recordHeader+int(r[0])] }
 
-func (r record) size() int { return recordSize(int(r[0])) }
+func (r record) outcome() []byte {
+	if r[1]&flagOutcome == 0 {
+		return nil
+	}
+	rest := r[recordHeader+int(r[0]):]
+	return rest[4:][:binary.LittleEndian.Uint32(rest)]
+}
 
-func (r record) state() uint8 { return r[1] }
+func (r record) size() int { return recordSize(int(r[0]), len(r.outcome())) }
+
+func (r record) state() uint8 { return r[1] &^ flagOutcome }
 
 // An address locates a record: its chunk's number from 1, above its offset.
 type address uint64
@@ -80,8 +95,8 @@ func (s *store) at(a address) (record, *cohort) {
 	return c.bytes[a&(1<<offsetBits-1)*recordAlign : cap(c.bytes)], c.cohort
 }
 
-func (s *store) add(id string, f Finished) address {
-	t, size := &s.tail, recordSize(len(id))
+func (s *store) add(id string, f *Finished) address {
+	t, size := &s.tail, recordSize(len(id), len(f.Outcome))
 	if len(t.room) < size || t.forgetAt != f.ForgetAt {
 		s.openTail(f.ForgetAt, size)
 	}
@@ -90,6 +105,12 @@ func (s *store) add(id string, f Finished) address {
 	r[0], r[1] = byte(len(id)), f.State
 	binary.LittleEndian.PutUint64(r[2:], f.Fingerprint)
 	copy(r[recordHeader:], id)
+	if len(f.Outcome) > 0 {
+		r[1] |= flagOutcome
+		rest := r[recordHeader+len(id):]
+		binary.LittleEndian.PutUint32(rest, uint32(len(f.Outcome)))
+		copy(rest[4:], f.Outcome)
+	}
 	return a
 }
 
@@ -99,7 +120,7 @@ func (s *store) openTail(forgetAt int64, size int) {
 	c := s.cohortFor(forgetAt)
 	number := c.chunks[len(c.chunks)-1]
 	if b := s.chunks[number].bytes; cap(b)-len(b) < size {
-		number = s.addChunk(c, min(2*cap(b), maxChunkBytes))
+		number = s.addChunk(c, max(min(2*cap(b), maxChunkBytes), size))
 	}
 	b := s.chunks[number].bytes
 	s.tail = tail{room: b[len(b):cap(b)], address: addressOf(number, len(b)), forgetAt: forgetAt, cohort: c}
@@ -168,5 +189,5 @@ func records(chunk []byte) iter.Seq2[int, record] {
 }
 
 func (r record) finished(forgetAt int64) Finished {
-	return Finished{State: r.state(), Fingerprint: binary.LittleEndian.Uint64(r[2:]), ForgetAt: forgetAt}
+	return Finished{State: r.state(), Fingerprint: binary.LittleEndian.Uint64(r[2:]), ForgetAt: forgetAt, Outcome: r.outcome()}
 }

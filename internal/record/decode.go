@@ -14,7 +14,7 @@ import (
 var ErrMalformed = errors.New("the record is malformed")
 
 // lastKind is the highest kind of record in each version of the format.
-var lastKind = [...]Kind{1: Remember, 2: SnapshotEnd}
+var lastKind = [...]Kind{1: Remember, 2: Pause}
 
 // A Record is a decoded record of any kind. The fields that are set are the
 // arguments of that kind's Append function.
@@ -22,9 +22,11 @@ type Record struct {
 	Kind Kind
 	Payment
 	MutableState
-	AfterCrash bool
-	ForgetAt   int64
-	Finished   []FinishedID // valid until the next Decode
+	AfterCrash  bool
+	ForgetAt    int64
+	PausedUntil int64
+	Outcome     []byte       // part of the data that was decoded
+	Finished    []FinishedID // valid until the next Decode
 }
 
 // A FinishedID is one of the ids of a Remembered record.
@@ -32,9 +34,10 @@ type FinishedID struct {
 	ID          string
 	State       uint8
 	Fingerprint uint64
+	Outcome     []byte // part of the data that was decoded
 }
 
-// Decode reads a record from a file of the given version. It keeps no reference to data.
+// Decode reads a record from a file of the given version. Only outcomes refer to data.
 func (r *Record) Decode(version int, data []byte) error {
 	d := decoder{rest: data}
 	*r = Record{Kind: Kind(d.byte()), Finished: r.Finished[:0]}
@@ -47,11 +50,20 @@ func (r *Record) Decode(version int, data []byte) error {
 	case Submit:
 		d.payment(&r.Payment)
 		d.mutableState(&r.MutableState)
+		if version > 1 && len(d.rest) > 0 {
+			r.NotBefore = d.number(math.MaxInt64)
+			d.require(r.NotBefore > 0)
+		}
 	case Update:
 		r.ID = d.text()
 		d.mutableState(&r.MutableState)
 	case Finish:
-		r.ID, r.State, r.ForgetAt = d.text(), d.byteIn(stateCompleted, stateCanceled), int64(d.word())
+		var forgetAt uint64
+		r.ID = d.text()
+		r.State, forgetAt, r.Outcome = d.finished(version)
+		r.ForgetAt = int64(forgetAt)
+	case Pause:
+		r.PausedUntil = int64(d.word())
 	case Remember:
 		f := FinishedID{ID: string(d.id()), State: d.byteIn(stateCompleted, stateCanceled)}
 		r.ForgetAt, f.Fingerprint = int64(d.word()), d.word()
@@ -61,7 +73,9 @@ func (r *Record) Decode(version int, data []byte) error {
 		for text := string(data); len(d.rest) > 0; { // one allocation for all the ids
 			length := len(d.id())
 			end := len(data) - len(d.rest)
-			r.Finished = append(r.Finished, FinishedID{text[end-length : end], d.byteIn(stateCompleted, stateCanceled), d.word()})
+			f := FinishedID{ID: text[end-length : end]}
+			f.State, f.Fingerprint, f.Outcome = d.finished(version)
+			r.Finished = append(r.Finished, f)
 		}
 	case SnapshotBegin:
 		r.Generation = d.generation()
@@ -144,12 +158,13 @@ func (d *decoder) generation() uint64 {
 func (d *decoder) payment(p *Payment) {
 	p.ID, p.Amount, p.Currency, p.Group = d.text(), int64(d.number(math.MaxInt64)), d.text(), d.text()
 	p.Priority, p.Delay, p.Body = int8(d.byte()), time.Duration(d.number(math.MaxInt64)), d.text()
-	p.Headers.count = int(d.number(spec.MaxHeaders))
-	texts := d.rest
-	for range 2 * p.Headers.count {
-		d.bytes(d.number(spec.MaxHeaderBytes))
+	packed := d.rest
+	if headers := d.byteIn(0, spec.MaxHeaders); headers > 0 {
+		for range 2 * int(headers) {
+			d.bytes(d.number(spec.MaxHeaderBytes))
+		}
+		p.Headers = Headers(packed[:len(packed)-len(d.rest)])
 	}
-	p.Headers.texts = string(texts[:len(texts)-len(d.rest)])
 	p.SubmittedAt = int64(d.word())
 }
 

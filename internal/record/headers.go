@@ -2,33 +2,27 @@ package record
 
 import "encoding/binary"
 
-// Headers are a payment's headers, packed as in a record: each key and then its value,
-// as texts. The queue keeps them in this form too, since one short string is far
-// cheaper to store than a copy of a map.
-type Headers struct {
-	count int
-	texts string
-}
+// Headers are a payment's headers, packed as in a record: their number in one byte, and
+// then each key and its value as texts. No headers are the empty string. The queue keeps
+// them in this form too, since a short string is far cheaper to store than a map.
+type Headers string
 
-// PackHeaders returns a packed copy of m.
+// PackHeaders returns a packed copy of m, which must have from 1 to 127 entries.
 func PackHeaders(m map[string]string) Headers {
-	b := make([]byte, 0, 256) // on the stack, and enough for a trace context
+	b := append(make([]byte, 0, 256), byte(len(m))) // on the stack, and enough for a trace context
 	for key, value := range m {
 		b = appendText(appendText(b, key), value)
 	}
-	return Headers{len(m), string(b)}
+	return Headers(b)
 }
-
-// Size returns the length of the packed form, which is above that of all keys and values.
-func (h Headers) Size() int { return len(h.texts) }
 
 // Map returns the headers in a new map, or nil if there are none.
 func (h Headers) Map() map[string]string {
-	if h.count == 0 {
+	if h == "" {
 		return nil
 	}
-	m := make(map[string]string, h.count)
-	for rest := h.texts; rest != ""; {
+	m := make(map[string]string, h[0])
+	for rest := string(h[1:]); rest != ""; {
 		var key, value string
 		key, rest = cutText(rest)
 		value, rest = cutText(rest)

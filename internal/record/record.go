@@ -9,6 +9,7 @@
 package record
 
 import (
+	"cmp"
 	"encoding/binary"
 	"time"
 )
@@ -27,6 +28,7 @@ const (
 	Remembered
 	SnapshotBegin
 	SnapshotEnd
+	Pause
 )
 
 // The values of payq.State that decide a record's layout.
@@ -49,6 +51,7 @@ type Payment struct {
 	Amount                    int64
 	Priority                  int8
 	Delay                     time.Duration
+	NotBefore                 uint64 // in microseconds since the year 1, so zero is none
 	Headers                   Headers
 	SubmittedAt               int64
 }
@@ -75,9 +78,13 @@ func AppendSubmit(b []byte, p *Payment, m *MutableState) []byte {
 	b = binary.AppendUvarint(b, uint64(p.Amount))
 	b = appendText(appendText(b, p.Currency), p.Group)
 	b = binary.AppendUvarint(append(b, byte(p.Priority)), uint64(p.Delay))
-	b = binary.AppendUvarint(appendText(b, p.Body), uint64(p.Headers.count))
-	b = append(b, p.Headers.texts...)
-	return appendMutableState(appendWord(b, p.SubmittedAt), m)
+	b = appendText(b, p.Body)
+	b = append(b, cmp.Or(p.Headers, "\x00")...)
+	b = appendMutableState(appendWord(b, p.SubmittedAt), m)
+	if p.NotBefore != 0 {
+		b = binary.AppendUvarint(b, p.NotBefore)
+	}
+	return b
 }
 
 // AppendUpdate records a new state of an unfinished payment.
@@ -85,10 +92,14 @@ func AppendUpdate(b []byte, id string, m *MutableState) []byte {
 	return appendMutableState(appendText(append(b, byte(Update)), id), m)
 }
 
-// AppendFinish records that a payment was completed or canceled.
-func AppendFinish(b []byte, id string, state uint8, forgetAt int64) []byte {
-	return appendWord(append(appendText(append(b, byte(Finish)), id), state), forgetAt)
+// AppendFinish records that a payment was completed or canceled. The encoded Outcome is
+// empty unless it was completed with a result.
+func AppendFinish(b []byte, id string, state uint8, forgetAt int64, outcome []byte) []byte {
+	return appendOutcome(appendWord(append(appendText(append(b, byte(Finish)), id), state|outcomeFlag(outcome)), forgetAt), outcome)
 }
+
+// AppendPause records when the queue's pause ends. Zero says that it isn't paused.
+func AppendPause(b []byte, until int64) []byte { return appendWord(append(b, byte(Pause)), until) }
 
 // AppendCancelGroup records that all of a group's unfinished payments were canceled.
 func AppendCancelGroup(b []byte, group string, forgetAt int64) []byte {
@@ -102,8 +113,8 @@ func AppendRemembered(b []byte, forgetAt int64) []byte {
 }
 
 // AppendFinishedID adds an id to the record that AppendRemembered started.
-func AppendFinishedID(b, id []byte, state uint8, fingerprint uint64) []byte {
-	return appendWord(append(appendText(b, id), state), fingerprint)
+func AppendFinishedID(b, id []byte, state uint8, fingerprint uint64, outcome []byte) []byte {
+	return appendOutcome(appendWord(append(appendText(b, id), state|outcomeFlag(outcome)), fingerprint), outcome)
 }
 
 // AppendSnapshotBegin starts a snapshot. No lease in the records that it replaces had a

@@ -27,6 +27,7 @@ var (
 	ErrCorrupt      = errors.New("payq: journal is corrupt")
 	ErrStorage      = errors.New("payq: storage failed")
 	ErrUnavailable  = errors.New("payq: queue is unavailable")
+	ErrCanceled     = errors.New("payq: payment was canceled")
 )
 
 var errNilContext = fmt.Errorf("%w: the context is nil", ErrInvalid)
@@ -62,6 +63,11 @@ func Repeat(id string, sameFields bool) error {
 		return &idError{ErrDuplicate, "%v: id %q was already accepted", id}
 	}
 	return &idError{ErrConflict, "%v: id %q was already accepted with another Amount, Currency, Group or Body", id}
+}
+
+// RepeatOfCanceled is the answer to an identical submit of a payment that was canceled.
+func RepeatOfCanceled(id string) error {
+	return fmt.Errorf("%w: id %q was already accepted, and will never be delivered (%w)", ErrDuplicate, id, ErrCanceled)
 }
 
 // Skipped is the answer to a batch item behind a refused item of its group.

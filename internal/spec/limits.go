@@ -16,6 +16,7 @@ const (
 	MaxBodyBytes     = 1 << 20
 	MaxHeaders       = 64
 	MaxHeaderBytes   = 16 << 10 // all keys and values together
+	MaxResultBytes   = 64 << 10
 	MaxReasonBytes   = 1 << 10
 	MaxDuration      = 87_600 * time.Hour // ten years: sums of a few still fit a time.Duration
 	MaxBatch         = 100_000
@@ -89,6 +90,14 @@ func CheckBody(body string) error {
 	return nil
 }
 
+// CheckResult checks the size of a payment's result, and never quotes it.
+func CheckResult(result string) error {
+	if len(result) > MaxResultBytes {
+		return tooLong("the result", len(result), MaxResultBytes)
+	}
+	return nil
+}
+
 // CheckHeaders checks the number and size of headers, and never quotes them.
 func CheckHeaders(headers map[string]string) error {
 	if len(headers) > MaxHeaders {
@@ -112,6 +121,14 @@ func tooLong(field string, size, limit int) error {
 func CheckDuration(field string, d time.Duration) error {
 	if d < 0 || d > MaxDuration {
 		return fmt.Errorf("%w: %s is %v, and must be from 0 to 10 years (87600h)", ErrInvalid, field, d)
+	}
+	return nil
+}
+
+// CheckPause checks the length of a pause.
+func CheckPause(d time.Duration) error {
+	if d <= 0 || d > MaxDuration {
+		return fmt.Errorf("%w: the pause is %v, and must be above 0 and at most 10 years (87600h)", ErrInvalid, d)
 	}
 	return nil
 }

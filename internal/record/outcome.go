@@ -1,0 +1,63 @@
+package record
+
+import (
+	"encoding/binary"
+	"math"
+
+	"github.com/payq/payq/internal/spec"
+)
+
+// An Outcome is what is kept of a payment that was completed with a result. The queue
+// keeps it encoded beside the finished id, and records hold the same bytes.
+type Outcome struct {
+	FinishedAt, SubmittedAt int64
+	Amount                  int64
+	Deliveries              int32
+	Currency, Group, Result string
+}
+
+// Append appends the outcome's encoding, which is never empty.
+func (o *Outcome) Append(b []byte) []byte {
+	b = appendWord(appendWord(b, o.FinishedAt), o.SubmittedAt)
+	b = binary.AppendUvarint(binary.AppendUvarint(b, uint64(o.Amount)), uint64(o.Deliveries))
+	return appendText(appendText(appendText(b, o.Currency), o.Group), o.Result)
+}
+
+// DecodeOutcome reads what Append wrote, and reports whether it is well formed.
+func DecodeOutcome(data []byte) (Outcome, bool) {
+	d := decoder{rest: data}
+	o := Outcome{
+		FinishedAt: int64(d.word()), SubmittedAt: int64(d.word()),
+		Amount: int64(d.number(math.MaxInt64)), Deliveries: int32(d.number(math.MaxInt32)),
+		Currency: d.text(), Group: d.text(), Result: string(d.bytes(d.number(spec.MaxResultBytes))),
+	}
+	return o, !d.failed && len(d.rest) == 0
+}
+
+const (
+	// flagOutcome, in the state of a finished id, says that an outcome follows the next field.
+	flagOutcome = 0x80
+	// maxOutcomeBytes is above the size of any encoded outcome.
+	maxOutcomeBytes = spec.MaxResultBytes + 1024
+)
+
+func outcomeFlag(outcome []byte) byte { return flagIf(len(outcome) > 0, flagOutcome) }
+
+func appendOutcome(b, outcome []byte) []byte {
+	if len(outcome) == 0 {
+		return b
+	}
+	return appendText(b, outcome)
+}
+
+// finished reads the state of a finished id, the word after it, and its outcome if it has one.
+func (d *decoder) finished(version int) (state uint8, word uint64, outcome []byte) {
+	state, word = d.byte(), d.word()
+	if version > 1 && state == stateCompleted|flagOutcome {
+		state, outcome = stateCompleted, d.bytes(d.number(maxOutcomeBytes))
+		_, ok := DecodeOutcome(outcome)
+		d.require(ok)
+	}
+	d.require(state == stateCompleted || state == stateCanceled)
+	return state, word, outcome
+}
