@@ -387,7 +387,7 @@ func ExampleQueue_Cancel() {
 	fmt.Println(q.Submit(ctx, renewal))
 	// Output:
 	// it was delayed and may have been paid: false
-	// payq: duplicate payment: id "renewal-3" was already accepted
+	// payq: duplicate payment: id "renewal-3" was already accepted, and will never be delivered (payq: payment was canceled)
 }
 
 func ExampleQueue_CancelGroup() {
