@@ -138,20 +138,18 @@ func (s *shard) expire(e *entry, at instant) {
 }
 
 // now reads the clock for a caller that holds the mutex. If the clock has jumped forward
-// since the shard last read it, the deadlines move by as much, so that the length of a
-// lease stays on the monotonic clock. Delays and retentions follow the jump.
-func (s *shard) now() instant {
-	now, skipped := s.q.clock.Read()
-	if skipped != s.clockSkipped {
-		for _, heap := range s.leases {
-			for i := range heap {
-				heap[i].at = heap[i].at.Add(skipped - s.clockSkipped)
-				heap[i].entry.at = heap[i].at
-			}
+// since the shard last read it, that calls moveLeases first.
+func (s *shard) now() instant { return s.q.clock.NowFor(&s.clockFollower) }
+
+// moveLeases keeps the length of each lease on the monotonic clock when the queue's clock
+// jumps, as it does after a suspend. Delays and retentions follow the jump.
+func (s *shard) moveLeases(jump time.Duration) {
+	for _, heap := range s.leases {
+		for i := range heap {
+			heap[i].at = heap[i].at.Add(jump)
+			heap[i].entry.at = heap[i].at
 		}
-		s.clockSkipped = skipped
 	}
-	return now
 }
 
 // A timer ends a lease or a delay. It has a copy of its entry's time, so that the

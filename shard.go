@@ -51,6 +51,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/payq/payq/internal/clock"
 	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/spec"
 	"github.com/payq/payq/internal/waitlist"
@@ -93,7 +94,7 @@ type shard struct {
 
 	// Most calls only read the fields from here to the start of slab.
 	due           instant
-	clockSkipped  time.Duration                  // the sum of the clock's jumps by which the leases have been moved
+	clockFollower clock.Follower                 // calls moveLeases
 	timersOverdue bool                           // fireSomeTimers has left some timers that are due
 	advertised    [priorityCount]bool            // a copy of the shard's bits in Queue.advertised
 	idleWanted    bool                           // a WaitIdle sleeps until that happens again
@@ -126,6 +127,7 @@ func newShard(q *Queue, number int) *shard {
 		due:        never,
 		forgetAt:   never,
 	}
+	s.clockFollower.OnJump = s.moveLeases
 	s.ids.Init(q.hasher, q.idMemory, &s.slab)
 	return s
 }

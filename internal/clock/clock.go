@@ -52,20 +52,28 @@ func (c *Clock) Start(interval time.Duration, jumped chan<- struct{}) {
 }
 
 // Now returns the present instant.
-func (c *Clock) Now() Instant {
-	now, _ := c.Read()
-	return now
+func (c *Clock) Now() Instant { return c.NowFor(nil) }
+
+// A Follower holds instants that must keep their distance on the monotonic clock, and so
+// must move when the Clock jumps. It is not safe for concurrent use.
+type Follower struct {
+	// OnJump is called with the length of the jumps that the follower hasn't seen yet.
+	OnJump  func(time.Duration)
+	skipped time.Duration
 }
 
-// Read returns the present instant, and the sum of the clock's jumps up to it. The
-// instant less that sum follows the monotonic clock.
-func (c *Clock) Read() (now Instant, skipped time.Duration) {
+// NowFor is Now, but first tells f of every jump before the instant that it returns.
+func (c *Clock) NowFor(f *Follower) Instant {
 	b := c.base.Load()
-	now = b.instant.Add(time.Since(b.time))
+	now, skipped := b.instant.Add(time.Since(b.time)), b.skipped
 	if int64(now) >= c.nextCheck.Load() {
-		return c.checkWall()
+		now, skipped = c.checkWall()
 	}
-	return now, b.skipped
+	if f != nil && f.skipped != skipped {
+		f.OnJump(skipped - f.skipped)
+		f.skipped = skipped
+	}
+	return now
 }
 
 func (c *Clock) checkWall() (now Instant, skipped time.Duration) {

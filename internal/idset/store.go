@@ -168,11 +168,13 @@ func (s *store) dropChunk() {
 	c := s.cohorts[0]
 	s.chunks[c.chunks[0]] = chunk{}
 	s.vacant = append(s.vacant, c.chunks[0])
-	if c.chunks = c.chunks[1:]; len(c.chunks) > 0 {
+	c.chunks = c.chunks[1:]
+	if len(c.chunks) > 0 {
 		return
 	}
 	s.cohorts[0] = nil
-	if s.cohorts = s.cohorts[1:]; len(s.cohorts) == 0 {
+	s.cohorts = s.cohorts[1:]
+	if len(s.cohorts) == 0 {
 		*s = store{reserve: s.reserve}
 	}
 }

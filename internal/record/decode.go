@@ -39,9 +39,12 @@ type FinishedID struct {
 
 // Decode reads a record from a file of the given version. Only outcomes refer to data.
 func (r *Record) Decode(version int, data []byte) error {
+	if version >= len(lastKind) {
+		return fmt.Errorf("the records of format %d are unknown", version)
+	}
 	d := decoder{rest: data}
 	*r = Record{Kind: Kind(d.byte()), Finished: r.Finished[:0]}
-	if r.Kind == 0 || r.Kind > lastKind[min(version, len(lastKind)-1)] {
+	if r.Kind == 0 || r.Kind > lastKind[version] {
 		return fmt.Errorf("the record is of unknown kind %d", r.Kind)
 	}
 	switch r.Kind {
