@@ -20,7 +20,9 @@ import (
 // journal gets [ErrCorrupt], and one of a newer format [errors.ErrUnsupported];
 // neither changes a file. After [ErrStorage] from any call, close the queue and
 // open it again.
-func Open(dir string, cfg Config) (*Queue, error) { return open(dir, cfg, journal.Options{}) }
+func Open(dir string, cfg Config) (*Queue, error) {
+	return open(dir, cfg, journal.Options{KeepSpares: true})
+}
 
 func open(dir string, cfg Config, opts journal.Options) (*Queue, error) {
 	r, clean, err := replayJournal(dir, cfg, opts)

@@ -79,35 +79,32 @@ func cycleUntilCompacted(b *testing.B, q load.Payq, dir string, firstID int) (n 
 	return n
 }
 
-// A compactionCounter detects compactions from outside the queue, whatever the journal's
-// format: only a compaction makes the directory shrink by more than two log segments.
+// A compactionCounter detects compactions from outside the queue. It counts those that
+// replace a snapshot, so it misses a journal's first. The directory's size doesn't show
+// compactions, because the files of old segments are reused.
 type compactionCounter struct {
-	dir       string
-	peak      int64 // The directory's greatest size since the last compaction.
-	shrinking bool  // The last compaction may still be deleting its files.
-	count     atomic.Int64
+	dir      string
+	snapshot string // The name of the last compaction's snapshot.
+	count    atomic.Int64
 }
 
 func (c *compactionCounter) poll() {
-	const twoSegments = 16 << 20
 	entries, err := os.ReadDir(c.dir)
 	if err != nil {
 		return // The next poll tries again, and a trial that counts too few fails.
 	}
-	var size int64
+	var snapshots []string
 	for _, entry := range entries {
-		if info, err := entry.Info(); err == nil { // A file can be deleted after it was listed.
-			size += info.Size()
+		if filepath.Ext(entry.Name()) == ".snapshot" {
+			snapshots = append(snapshots, entry.Name())
 		}
 	}
-	switch {
-	case size >= c.peak:
-		c.peak, c.shrinking = size, false
-	case c.shrinking:
-		c.peak = size
-	case size < c.peak-twoSegments:
-		c.peak, c.shrinking = size, true
-		c.count.Add(1)
+	// A new snapshot alone shows that its predecessor was deleted, and so that it is complete.
+	if len(snapshots) == 1 && snapshots[0] != c.snapshot {
+		if c.snapshot != "" {
+			c.count.Add(1)
+		}
+		c.snapshot = snapshots[0]
 	}
 }
 
@@ -142,14 +139,19 @@ func pollDuring(interval time.Duration, poll, work func()) {
 	work()
 }
 
-func TestACompactionIsCountedOnceHoweverManyFilesItDeletes(t *testing.T) {
+func TestACompactionIsCountedOnceWhenItHasReplacedASnapshot(t *testing.T) {
 	c := compactionCounter{dir: t.TempDir()}
-	file, err := os.Create(filepath.Join(c.dir, "log"))
-	require.NoError(t, err)
-	defer load.MustClose(t, file)
-	for _, step := range []struct{ mib, want int64 }{{40, 0}, {32, 0}, {90, 0}, {60, 1}, {10, 1}, {50, 1}, {20, 2}} {
-		require.NoError(t, file.Truncate(step.mib<<20))
+	create := func(name string) error { return os.WriteFile(name, nil, 0o600) }
+	for _, step := range []struct {
+		change func(string) error
+		name   string
+		want   int64
+	}{
+		{create, "1.snapshot", 0}, {create, "2.log", 0}, {create, "2.snapshot", 0}, {os.Remove, "1.snapshot", 1},
+		{os.Remove, "2.log", 1}, {create, "3.snapshot", 1}, {os.Remove, "3.snapshot", 1},
+	} {
+		require.NoError(t, step.change(filepath.Join(c.dir, step.name)))
 		c.poll()
-		require.Equal(t, step.want, c.count.Load(), "at %d MiB", step.mib)
+		require.Equal(t, step.want, c.count.Load(), step.name)
 	}
 }

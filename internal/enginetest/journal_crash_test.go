@@ -20,7 +20,7 @@ import (
 
 // changeKinds is all that a workload which rotates and compacts does to files.
 var changeKinds = []string{
-	"create.log", "write.log", "sync.log", "truncate.log", "remove.log",
+	"create.log", "write.log", "sync.log", "truncate.log", "rename.log", "remove.log",
 	"create.snapshot", "write.snapshot", "sync.snapshot", "remove.snapshot",
 	"create.tmp", "write.tmp", "sync.tmp", "rename.tmp", "syncdir",
 }

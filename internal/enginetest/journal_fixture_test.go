@@ -1,7 +1,9 @@
 package enginetest
 
 import (
+	"errors"
 	"maps"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,6 +15,7 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/journal"
+	"github.com/payq/payq/internal/journal/memfs"
 )
 
 // Users have journals like this one on disk, so it is never made again or changed.
@@ -126,14 +129,44 @@ func TestFirstFormatFixtureKeepsItsGenerationUnderAnEarlierClock(t *testing.T) {
 	})
 }
 
-func TestFirstFormatFixtureOpensUnderALaterVersion(t *testing.T) {
-	atClock(t, 10*time.Minute, func(t *testing.T) {
-		dir := copyOfFixture(t)
-		for range 2 { // the second time, the files are of two versions
-			q, err := engine.Open(dir, payq.Config{}, journal.Options{Version: journal.FormatVersion + 1})
-			require.NoError(t, err)
-			assert.Len(t, adoptJournal(t, q, nil).unfinished(), len(fixtureUnfinished(time.Now())))
+// crashedFixture is the fixture as a program of format 1 leaves it when it is killed in the
+// middle of a write.
+func crashedFixture(t *testing.T) map[string][]byte {
+	fs := memfs.FromFiles(fixtureFiles(t))
+	log, _, err := journal.Open(journalDir, journal.Options{FS: fs, Version: 1}, func(int, []byte) error { return nil })
+	require.NoError(t, err)
+	files := fs.Files()
+	require.NoError(t, log.Close())
+	files["payq-0000000003.log"] = append(files["payq-0000000003.log"], "half of a frame"...)
+	return files
+}
+
+func TestFirstFormatFixtureLosesNothingToAPowerCutDuringItsUpgrade(t *testing.T) {
+	for name, files := range map[string]map[string][]byte{"closed": fixtureFiles(t), "crashed": crashedFixture(t)} {
+		subtestInBubble(t, name, func(t *testing.T) {
+			time.Sleep(10 * time.Minute)
+			fs, rng := memfs.FromFiles(files), rand.New(rand.NewPCG(1, 2))
+			var cuts []*memfs.FS
+			fs.SetHook(func(memfs.Op, string) error {
+				cuts = append(cuts, memfs.FromFiles(fs.Files()), fs.PowerCut(nil), fs.PowerCut(rng), fs.PowerCut(rng), fs.PowerCut(rng))
+				return nil
+			})
+			q := openJournal(t, fs, payq.Config{})
+			require.NoError(t, engine.Compact(q.Queue, func() {}))
 			require.NoError(t, q.Close())
-		}
-	})
+
+			for _, cut := range append(cuts, fs) {
+				q := openJournal(t, cut, payq.Config{Shards: 1})
+				got := q.unfinished()
+				for _, want := range fixtureUnfinished(fixtureMinute(10)) {
+					want.Delivered = want.Delivered || want.State == payq.StateReady && got[want.ID].Delivered // by a crash
+					require.Equal(t, want, got[want.ID])
+				}
+				require.Equal(t, 7, q.MustStats().Remembered)
+				require.Equal(t, []string{"exposed", "redriven/1", "crashed/1", "least", "order/2", "leased/1", "low"}, q.Drain())
+			}
+			_, _, err := journal.Open(journalDir, journal.Options{FS: memfs.FromFiles(fs.Files()), Version: 1}, nil)
+			assert.ErrorIs(t, err, errors.ErrUnsupported, "a program of format 1 must refuse it")
+		})
+	}
 }

@@ -53,7 +53,7 @@ var senselessRecords = map[string]struct {
 	"65 headers":                   {[]string{rawSubmit + "a\x64\x00\x00\x00\x00\x00\x41" + strings.Repeat("\x00", 130) + wordZero + rawReady}, "malformed"},
 	"an unknown priority":          {[]string{rawSubmit + "a\x64\x00\x00\x05\x00\x00\x00" + wordZero + rawReady}, "Priority is 5"},
 	"an unknown flag":              {[]string{rawSubmit + "a" + rawUngrouped + "\x01\x04" + rawReady[2:]}, "malformed"},
-	"a finished standing":          {[]string{rawSubmit + "a" + rawUngrouped + "\x06" + rawReady[1:]}, "malformed"},
+	"a submit that is finished":    {[]string{rawSubmit + "a" + rawUngrouped + "\x06" + rawReady[1:]}, "malformed"},
 	"an id accepted twice":         {[]string{rawSubmitOfA, rawSubmitOfA}, `"a" is accepted twice`},
 	"blocked without a group":      {[]string{rawSubmit + "a" + rawUngrouped + rawBlocked}, "can't be blocked"},
 	"ready behind a head":          {[]string{rawSubmit + "a" + rawInGroup + rawReady, rawSubmit + "b" + rawInGroup + rawReady}, "can't be ready"},

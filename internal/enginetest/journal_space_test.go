@@ -3,7 +3,10 @@ package enginetest
 import (
 	"fmt"
 	"os"
+	"runtime"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -127,16 +130,85 @@ func TestJournalOfANearlyEmptyQueueSettlesBelow64MiB(t *testing.T) {
 		require.Len(t, q.Drain(), 80)
 		synctest.Wait()
 
-		entries, err := os.ReadDir(dir)
-		require.NoError(t, err)
-		var total int64
-		for _, entry := range entries {
-			info, err := entry.Info()
-			require.NoError(t, err)
-			total += info.Size()
-		}
-		assert.Less(t, total, int64(64<<20))
+		assert.Less(t, directoryBytes(t, dir), int64(64<<20))
 		require.NoError(t, q.Close())
 		assert.Equal(t, payq.Stats{Delayed: 1, Remembered: 80}, openRealJournal(t, dir, payq.Config{}).MustStats())
 	})
+}
+
+func directoryBytes(t *testing.T, dir string) (total int64) {
+	entries, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	for _, entry := range entries {
+		info, err := entry.Info()
+		require.NoError(t, err)
+		total += info.Size()
+	}
+	return total
+}
+
+func TestJournalSlowsBatchesThatWouldOutrunItsCompactions(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const callers, batch, stallBytes = 8, 20, 4 * smallSlackBytes
+		opts := smallJournal
+		opts.StallBytes, opts.KeepSpares = stallBytes, true
+		q := openJournalWith(t, memfs.New(), payq.Config{Retention: time.Nanosecond}, opts)
+		var peak atomic.Int64
+		q.fs.SetHook(func(op memfs.Op, name string) error {
+			if op == memfs.Sync && strings.HasSuffix(name, ".snapshot") {
+				time.Sleep(time.Second) // the callers take no time at all
+				peak.Store(max(peak.Load(), q.fs.Bytes()))
+			}
+			return nil
+		})
+		var wg sync.WaitGroup
+		for caller := range callers {
+			wg.Go(func() {
+				ps, ms := make([]payq.Payment, batch), make([]payq.Message, batch)
+				for round := range 50 {
+					for i := range ps {
+						ps[i] = journalPayment(fmt.Sprint(caller, ".", round, ".", i))
+					}
+					assert.NoError(t, q.SubmitBatch(t.Context(), ps))
+					for left := batch; left > 0; {
+						n, err := q.ReceiveBatch(t.Context(), ms[:left])
+						if !assert.NoError(t, err) {
+							return
+						}
+						assert.NoError(t, q.AckBatch(t.Context(), ms[:n]))
+						left -= n
+					}
+				}
+			})
+		}
+		wg.Wait()
+		assert.Greater(t, peak.Load(), int64(stallBytes))
+		assert.Less(t, peak.Load(), int64(3*stallBytes), "the calls wrote over 1 MB")
+	})
+}
+
+// It measures the heap, so it must not be parallel.
+func TestJournalOpensWithoutHoldingIDsThatAreLongForgotten(t *testing.T) {
+	heap := func() int64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return int64(stats.HeapAlloc)
+	}
+	const count = 20_000
+	records := make([]string, 0, 2*count)
+	for i := range count {
+		id := fmt.Sprintf("\x7f%0127d", i) // after its length
+		records = append(records, "\x02"+id+rawUngrouped+rawReady, "\x04"+id+"\x06"+wordZero)
+	}
+	fs := journalOf(t, records)
+	var replayed int64
+	before := heap()
+	fs.SetHook(func(memfs.Op, string) error { // the first change follows the replay
+		replayed = heap()
+		fs.SetHook(nil)
+		return nil
+	})
+	openJournal(t, fs, payq.Config{Shards: 1})
+	assert.Less(t, replayed-before, int64(count*127/2))
 }

@@ -26,7 +26,7 @@ import (
 
 var (
 	workloadConfig = payq.Config{Shards: 3, MaxDeliveries: 2, Retention: 12 * time.Second, VisibilityTimeout: 4 * time.Second}
-	workloadSizes  = journal.Options{SegmentBytes: 700, SlackBytes: 1}
+	workloadSizes  = journal.Options{SegmentBytes: 300, SlackBytes: 300, KeepSpares: true}
 )
 
 // A promise is what a call that has returned must outlive.

@@ -35,7 +35,7 @@ func onRealFiles(t *testing.T) opener {
 
 // onMemoryFiles keeps the files small, so that most tests run beside rotations and compactions.
 func onMemoryFiles(*testing.T) opener {
-	opts := journal.Options{FS: memfs.New(), SegmentBytes: 4 << 10, SlackBytes: 8 << 10}
+	opts := journal.Options{FS: memfs.New(), SegmentBytes: 4 << 10, SlackBytes: 8 << 10, KeepSpares: true}
 	return func(cfg payq.Config) (*payq.Queue, error) { return engine.Open("queue", cfg, opts) }
 }
 

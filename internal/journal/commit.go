@@ -3,6 +3,7 @@ package journal
 import (
 	"runtime"
 	"sync"
+	"time"
 )
 
 // backgroundWriteBytes is the buffer size at which records are written even if no caller waits for them.
@@ -41,6 +42,12 @@ func (l *Log) WaitWritten(p Position) error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if g := &l.gathering; uint64(g.covered) <= l.synced.Load() && g.hasReleased() {
+		// Other callers are about to run. Letting them go first makes one write do for all.
+		l.mu.Unlock()
+		runtime.Gosched()
+		l.mu.Lock()
+	}
 	return l.writeThrough(p)
 }
 
@@ -53,14 +60,16 @@ func (l *Log) WaitSynced(p Position) error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.gathering.waiting.Add(1)
+	defer l.gathering.waiting.Add(-1)
+	if p > l.gathering.covered {
+		l.gathering.joined.Add(1)
+	}
 	for l.synced.Load() < uint64(p) {
 		switch {
 		case l.failure != nil:
 			return l.failure
-		case l.space.awaitsCompaction(l.opts.StallBytes):
-			l.syncer.changed.Wait()
-		case l.failing || !l.syncer.free():
-			l.contended = true
+		case l.failing || !l.syncer.free() || l.space.awaitsCompaction(l.opts.StallBytes):
 			l.syncer.changed.Wait()
 		default:
 			l.syncer.held = true
@@ -97,12 +106,12 @@ func (l *Log) writeBuffer() {
 	if l.failing || l.buffer.size == 0 {
 		return
 	}
-	chunks, through, compacting := l.buffer.take(), l.appended, l.space.compacting
+	chunks, through, canMakeRoom := l.buffer.take(), l.appended, l.space.compacting || l.space.spareBytes > 0
 	l.mu.Unlock()
 	err := l.active.write(chunks, l.opts.SegmentBytes)
-	if err != nil && compacting {
+	if err != nil && canMakeRoom {
 		// The compaction may have filled the disk. Unlike a sync, a write can safely be repeated.
-		_ = l.temporary.discard()
+		_ = l.discardAll()
 		err = l.active.write(chunks, l.opts.SegmentBytes)
 	}
 	l.mu.Lock()
@@ -118,27 +127,24 @@ func (l *Log) writeBuffer() {
 // syncAppended writes and syncs all that has been appended, and reports whether
 // the segment is now full. It needs the syncer role and mu, and releases mu meanwhile.
 func (l *Log) syncAppended() (full bool) {
-	if l.contended {
-		// The callers that the last sync woke are about to append again. Let
-		// them run first, or this sync would carry little but its leader.
-		l.contended = false
-		l.mu.Unlock()
-		runtime.Gosched()
-		l.mu.Lock()
-	}
+	l.gather()
+	l.gathering.begin(l.appended)
 	err := l.writeThrough(l.appended)
 	if err != nil || l.failing {
 		return false
 	}
 	through, end := l.written.Load(), l.writtenEnd
 	l.mu.Unlock()
+	start := time.Now()
 	err = l.active.sync(end)
+	elapsed := time.Since(start)
 	l.mu.Lock()
 	if err != nil {
 		l.fail(err)
 		return false
 	}
 	l.synced.Store(through)
+	l.gathering.expected, l.gathering.lastSync = l.gathering.waiting.Load(), elapsed
 	return end >= l.opts.SegmentBytes
 }
 

@@ -26,7 +26,7 @@ type SnapshotFunc func(emit func(record []byte) error) error
 // for the rotation at its start and the manifest at its end. After an error the old files
 // are still in use. Only one call may run at a time, EnableCompaction's included.
 func (l *Log) Compact(snapshot SnapshotFunc) error {
-	return errors.Join(l.compact(snapshot), l.temporary.discard())
+	return errors.Join(l.compact(snapshot), l.discardAll())
 }
 
 // compact leaves it to its caller to delete the old files, or the snapshot if it fails.
@@ -55,17 +55,26 @@ func (l *Log) compact(snapshot SnapshotFunc) error {
 	return l.exclusively(func() error {
 		// The snapshot may show any change that has been appended by now. After Close has
 		// begun it may also show changes that were never appended.
-		l.finishSegment()
+		l.syncSegment()
 		if l.stopping.Load() {
 			return errAbandoned
 		}
 		next := l.manifest
 		next.files = slices.Concat([]fileRef{w.ref}, next.files[len(old):])
-		if err := l.changeFiles(func() error { return l.temporary.commit(&next, old) }); err != nil {
+		var spares, obsolete []fileRef
+		for _, ref := range old {
+			if l.opts.KeepSpares && ref.kind == kindSegment && ref.length > l.opts.SegmentBytes/2 {
+				spares = append(spares, ref)
+			} else {
+				obsolete = append(obsolete, ref)
+			}
+		}
+		if err := l.changeFiles(func() error { return l.temporary.commit(&next, obsolete) }); err != nil {
 			return err
 		}
 		s := &l.space
 		l.manifest = next
+		s.spares, s.spareBytes = append(s.spares, spares...), s.spareBytes+totalLength(spares)
 		s.disk += w.ref.length - totalLength(old)
 		s.estimate = max(estimate, s.live, 0)
 		s.excess = max(w.ref.length+headerBytes-s.estimate, 0) // no compaction gets rid of the segment's header
@@ -159,6 +168,13 @@ func (t *temporaryFiles) begin(id journalID, w *snapshotWriter) (err error) {
 	return nil
 }
 
+// add leaves a file for the next discard.
+func (t *temporaryFiles) add(ref fileRef) {
+	t.lock()
+	defer t.unlock()
+	t.obsolete = append(t.obsolete, ref)
+}
+
 // use runs io on the snapshot, unless that has been discarded.
 func (t *temporaryFiles) use(io func() error) error {
 	t.lock()
@@ -185,15 +201,15 @@ func (t *temporaryFiles) commit(m *manifest, old []fileRef) error {
 	})
 }
 
-// discard gives up the snapshot, if there is one, and deletes all the files that it can.
-// The others are kept for the next call.
-func (t *temporaryFiles) discard() (err error) {
+// discard gives up the snapshot, if there is one, and deletes the obsolete files and those in
+// more. Any that it can't delete are kept for the next call.
+func (t *temporaryFiles) discard(more []fileRef) (err error) {
 	t.lock()
 	defer t.unlock()
 	if w := t.snapshot; w != nil {
 		_ = w.file.Close()
 		t.snapshot, t.obsolete = nil, append(t.obsolete, w.ref)
 	}
-	t.obsolete, err = t.dir.remove(t.obsolete)
+	t.obsolete, err = t.dir.remove(append(t.obsolete, more...))
 	return err
 }

@@ -329,3 +329,35 @@ func TestOpenMakesRoomByDeletingWhatAKilledCompactionLeft(t *testing.T) {
 		assert.Equal(t, s.state, folded(t, replayed(t, fs)), "nor does a file that can't be deleted stop it")
 	})
 }
+
+func TestSparesAreReusedWithinTheirBoundAndGivenBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		fs := memfs.New()
+		log, _, _ := open(t, journal.Options{FS: fs, SegmentBytes: 500, SlackBytes: slack, KeepSpares: true})
+		s := &store{Log: log, t: t, fs: fs, state: table{}}
+		s.EnableCompaction(s.snapshot)
+		const live = 10_000
+		s.set("large="+strings.Repeat("x", live), live)
+		s.overwrite(2000)
+
+		changes := map[memfs.Op]int{}
+		fs.SetHook(func(op memfs.Op, name string) error {
+			if path.Ext(name) == ".log" && (op == memfs.Create || op == memfs.Rename) {
+				changes[op]++
+			}
+			return nil
+		})
+		for range 200 {
+			s.overwrite(10)
+			require.Less(t, fs.Bytes(), int64(2*live+2*slack))
+			s.requireDurable()
+		}
+		assert.Greater(t, changes[memfs.Rename], 5*changes[memfs.Create])
+
+		s.set("large=", -live)
+		s.overwrite(1)
+		assert.Less(t, fs.Bytes(), int64(2*slack))
+		require.NoError(t, s.Close())
+		assert.Less(t, fs.Bytes(), int64(slack/4), "Close deletes them")
+	})
+}

@@ -46,7 +46,7 @@ func snapshotOf(last func() int64) journal.SnapshotFunc {
 
 func openSequence(fs *memfs.FS) (*journal.Log, int64, error) {
 	var s sequence
-	log, _, err := journal.Open(dir, journal.Options{FS: fs, SegmentBytes: 150, SlackBytes: 300}, s.Apply)
+	log, _, err := journal.Open(dir, journal.Options{FS: fs, SegmentBytes: 150, SlackBytes: 300, KeepSpares: true}, s.Apply)
 	if err == nil && s.last != 0 && s.last < s.snapshot {
 		err = fmt.Errorf("the log ends at %d, before its snapshot of %d", s.last, s.snapshot)
 	}
@@ -187,7 +187,7 @@ func TestAnErrorAtAnyChangeLosesNothingConfirmed(t *testing.T) {
 			survives(t, fs.PowerCut(rng), confirmed.Load(), when)
 			survives(t, fs, confirmed.Load(), when)
 		}
-		for _, change := range []string{"write.log", "sync.log", "truncate.log", "remove.log", "write.snapshot", "sync.snapshot", "remove.snapshot", "rename.tmp", "syncdir"} {
+		for _, change := range []string{"write.log", "sync.log", "truncate.log", "rename.log", "remove.log", "write.snapshot", "sync.snapshot", "remove.snapshot", "rename.tmp", "syncdir"} {
 			assert.Contains(t, failed, change)
 		}
 		// Besides the log's own writes and syncs, these are what Open and Close depend on.

@@ -64,6 +64,33 @@ func (d *directory) create(id journalID, ref fileRef) (File, salt, error) {
 	return file, s, nil
 }
 
+// reuse is create, but in the file of an old segment. The frames that it holds are invalid
+// under the new header's salt. That header is synced before the file gets its new name.
+func (d *directory) reuse(id journalID, ref, old fileRef) (File, salt, error) {
+	file, err := d.fs.Open(d.join(old.name()), true)
+	if err != nil {
+		return nil, 0, err
+	}
+	header, s := newHeader(d.version, id, ref)
+	if err := writeAndClose(file, header); err != nil { // Windows can't rename an open file
+		return nil, 0, err
+	}
+	if err := d.fs.Rename(d.join(old.name()), d.join(ref.name())); err != nil {
+		return nil, 0, err
+	}
+	file, err = d.fs.Open(d.join(ref.name()), true)
+	return file, s, err
+}
+
+// writeAndClose stores data durably at the start of file.
+func writeAndClose(file File, data []byte) error {
+	_, err := file.WriteAt(data, 0)
+	if err == nil {
+		err = file.Sync()
+	}
+	return errors.Join(err, file.Close())
+}
+
 // syncNew makes a new file and its name durable.
 func (d *directory) syncNew(file File) error {
 	if err := file.Sync(); err != nil {
@@ -121,10 +148,7 @@ func (d *directory) saveManifest(m *manifest) error {
 	if err != nil {
 		return err
 	}
-	if _, err = file.WriteAt(m.encode(), 0); err == nil {
-		err = file.Sync()
-	}
-	if err := errors.Join(err, file.Close()); err != nil {
+	if err := writeAndClose(file, m.encode()); err != nil {
 		return err
 	}
 	for delay := 10 * time.Millisecond; ; delay *= 2 {
@@ -199,7 +223,7 @@ func (d *directory) leftovers(m *manifest, names []string) ([]fileRef, error) {
 			continue
 		}
 		if ref.number >= m.nextNumber() {
-			if err := d.checkNoRecords(ref); err != nil {
+			if err := d.checkNoRecords(m, ref); err != nil {
 				return nil, err
 			}
 		}
@@ -211,7 +235,7 @@ func (d *directory) leftovers(m *manifest, names []string) ([]fileRef, error) {
 // checkNoRecords checks a file that is newer than the manifest. No record is
 // written to a segment before the manifest names it, so records here mean that
 // the manifest is an old copy, and deleting the file would lose them.
-func (d *directory) checkNoRecords(ref fileRef) error {
+func (d *directory) checkNoRecords(m *manifest, ref fileRef) error {
 	file, err := d.open(ref, false)
 	if err != nil {
 		return err
@@ -221,8 +245,13 @@ func (d *directory) checkNoRecords(ref fileRef) error {
 	if err != nil {
 		return storageError(err)
 	}
-	if size > headerBytes {
-		return corruptError(d.join(ref.name()), headerBytes, errors.New("the file is newer than "+manifestName))
+	if size <= headerBytes {
+		return nil
 	}
-	return nil
+	// It may be a reused file, whose old frames are no records.
+	r, err := newReader(file, d.join(ref.name()), m, ref, true, true)
+	if err != nil {
+		return err
+	}
+	return r.replay(func(int, []byte) error { return errors.New("the file is newer than " + manifestName) })
 }

@@ -62,6 +62,10 @@ type Options struct {
 	// StallBytes is how far disk use may exceed twice the live bytes before syncs wait
 	// for the running compaction; 0 means 128 MiB.
 	StallBytes int64
+	// KeepSpares reuses the files of replaced segments, as long as disk use stays within
+	// twice the live bytes plus one and a half times SlackBytes. A sync that only
+	// overwrites a file's blocks takes half as long as one that adds blocks.
+	KeepSpares bool
 	// Verify, if set, is called after the last record has been replayed and before any
 	// file is changed. An error is reported as ErrCorrupt.
 	Verify func() error
@@ -96,8 +100,8 @@ type Log struct {
 	buffer              buffer
 	appended            Position
 	writtenEnd          int64 // the offset in the active segment that matches written
-	contended           bool  // since the last fsync began, a caller has had to wait for it
-	writingInBackground bool  // a goroutine is writing out a large buffer
+	gathering           gathering
+	writingInBackground bool // a goroutine is writing out a large buffer
 	space               space
 	closed              bool
 	failing             bool  // I/O has failed, and no more may start
@@ -166,6 +170,7 @@ func (l *Log) shutDown() error {
 	l.mu.Lock()
 	l.buffer = buffer{}
 	l.mu.Unlock()
+	_ = l.discardAll() // the next Open tries again
 	// The data is synced, or the log has failed: these errors add nothing.
 	_ = l.active.file.Close()
 	_ = l.dir.lock.Close()

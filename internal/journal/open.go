@@ -94,7 +94,7 @@ func (l *Log) initialize() error {
 	if err := l.dir.saveManifest(&l.manifest); err != nil {
 		return err
 	}
-	return l.startSegment()
+	return l.startSegment(fileRef{})
 }
 
 func (l *Log) restore(leftovers []fileRef, apply ApplyFunc) (clean bool, err error) {
@@ -158,7 +158,7 @@ func (l *Log) resume(r *reader, leftovers []fileRef) error {
 	l.active = active
 	l.manifest.newest().length = active.end
 	if r.version < l.dir.version {
-		return l.startSegment() // a file holds records of one version only
+		return l.startSegment(fileRef{}) // a file holds records of one version only
 	}
 	return nil
 }

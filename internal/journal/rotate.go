@@ -48,16 +48,24 @@ func (l *Log) changeFiles(io func() error) error {
 	return err
 }
 
-// finishSegment makes all that was appended durable in the active segment, and notes its
+// syncSegment makes all that was appended durable in the active segment, and notes its
 // length in the manifest, or else fails the log. Like rotate and seal, it needs both roles and mu.
-func (l *Log) finishSegment() {
+func (l *Log) syncSegment() {
+	l.gathering.begin(l.appended)
 	l.writeBuffer()
-	if err := l.changeFiles(l.active.finish); err != nil {
+	if err := l.changeFiles(func() error { return l.active.sync(l.active.end) }); err != nil {
 		l.fail(err)
 		return
 	}
 	l.synced.Store(l.written.Load())
 	l.manifest.newest().length = l.active.end
+}
+
+// finishSegment is syncSegment for a segment that is to get no more records.
+func (l *Log) finishSegment() {
+	l.writeBuffer()
+	_ = l.changeFiles(l.active.trim) // bytes that stay behind the last frame are never read as records
+	l.syncSegment()
 }
 
 // rotateIfFull starts a new segment. If it can't, the active one grows until a later
@@ -79,7 +87,11 @@ func (l *Log) rotateIfFull() {
 
 func (l *Log) rotate() error {
 	l.finishSegment()
-	if err := l.changeFiles(l.startSegment); err != nil {
+	var spare fileRef
+	if len(l.space.spares) > 0 {
+		spare = l.space.takeSpare()
+	}
+	if err := l.changeFiles(func() error { return l.startSegment(spare) }); err != nil {
 		return err
 	}
 	l.writtenEnd, l.rotationDelay = l.active.end, 0
@@ -97,12 +109,21 @@ func (l *Log) seal() error {
 }
 
 // startSegment makes a new segment the active one, or else leaves the log as it was.
-// It needs both roles.
-func (l *Log) startSegment() error {
+// It reuses the file of spare, unless that is the zero value. It needs both roles.
+func (l *Log) startSegment(spare fileRef) error {
 	ref := fileRef{kind: kindSegment, number: l.manifest.nextNumber(), length: headerBytes}
 	next := l.manifest
 	next.files = append(slices.Clip(next.files), ref)
-	file, salt, err := l.dir.create(next.id, ref)
+	var (
+		file File
+		salt salt
+		err  error
+	)
+	if spare.kind == 0 {
+		file, salt, err = l.dir.create(next.id, ref)
+	} else if file, salt, err = l.dir.reuse(next.id, ref, spare); err != nil {
+		l.temporary.add(spare)
+	}
 	if err == nil {
 		if err = l.dir.syncNew(file); err == nil {
 			err = l.dir.saveManifest(&next)
@@ -121,6 +142,6 @@ func (l *Log) startSegment() error {
 		_ = l.active.file.Close() // it is synced
 	}
 	l.manifest = next
-	l.active = &segment{file: file, salt: salt, end: headerBytes, allocated: headerBytes, synced: headerBytes, marked: headerBytes}
+	l.active = &segment{file: file, salt: salt, end: headerBytes, allocated: max(headerBytes, spare.length), synced: headerBytes, marked: headerBytes}
 	return nil
 }

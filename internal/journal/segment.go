@@ -71,13 +71,13 @@ func (s *segment) sync(end int64) error {
 	return nil
 }
 
-// finish drops the unused zeros and syncs. It needs both roles.
-func (s *segment) finish() error {
-	if s.allocated > s.end {
-		_ = s.file.Truncate(s.end) // zeros that stay are never read as records
-		s.allocated = s.end
+// trim drops what lies behind the last frame. It needs both roles.
+func (s *segment) trim() error {
+	if s.allocated == s.end {
+		return nil
 	}
-	return s.sync(s.end)
+	s.allocated = s.end
+	return s.file.Truncate(s.end)
 }
 
 // resumeSegment makes a replayed segment durable and ready for more records.

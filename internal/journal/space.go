@@ -17,6 +17,9 @@ type space struct {
 	disk int64 // the listed files and the buffer, without the zeros that are written ahead
 	live int64 // the owner's estimate of a snapshot's size
 
+	spares     []fileRef // replaced segments, whose files the next segments reuse
+	spareBytes int64
+
 	// The last snapshot was excess bytes larger than estimate, which was live at the time.
 	excess, estimate int64
 
@@ -43,6 +46,29 @@ func (s *space) exceeds(slack int64) bool { return s.disk > 2*s.expected()+slack
 // awaitsCompaction is exceeds while a compaction runs that can be expected to succeed.
 func (s *space) awaitsCompaction(slack int64) bool {
 	return s.compacting && !s.retrying && s.exceeds(slack)
+}
+
+// overBudget reports whether there is something to compact, or too many spares.
+func (s *space) overBudget(slack int64) bool { return s.exceeds(slack) || s.tooManySpares(slack) }
+
+func (s *space) tooManySpares(slack int64) bool {
+	return s.spareBytes > 0 && s.exceeds(slack+slack/2-s.spareBytes)
+}
+
+// takeSpare removes a spare from the list, which must have one.
+func (s *space) takeSpare() fileRef {
+	spare := s.spares[0]
+	s.spares, s.spareBytes = s.spares[1:], s.spareBytes-spare.length
+	return spare
+}
+
+// discardAll deletes every file that the log can do without.
+func (l *Log) discardAll() error {
+	l.mu.Lock()
+	spares := l.space.spares
+	l.space.spares, l.space.spareBytes = nil, 0
+	l.mu.Unlock()
+	return l.temporary.discard(spares)
 }
 
 // EnableCompaction lets the log compact itself in the background from now on. If the
@@ -72,7 +98,7 @@ func (l *Log) compactIfDue() {
 	case s.retryEarly != nil && s.retryEarly():
 		s.retryEarly = nil
 		l.endBackoff()
-	case !s.compacting && s.snapshot != nil && s.exceeds(l.opts.SlackBytes) && !l.stopping.Load():
+	case !s.compacting && s.snapshot != nil && s.overBudget(l.opts.SlackBytes) && !l.stopping.Load():
 		s.compacting = true
 		l.background.Go(l.runCompactions)
 	}
@@ -95,15 +121,21 @@ func (l *Log) runCompactions() {
 		s.compacting = false
 		l.syncer.changed.Broadcast()
 	}()
-	isDue := func() bool { return s.exceeds(l.opts.SlackBytes) }
+	isDue := func() bool { return s.overBudget(l.opts.SlackBytes) }
 	for delay := time.Duration(0); !l.stopping.Load(); {
-		due, live := isDue(), s.live
+		due, live := s.exceeds(l.opts.SlackBytes), s.live
 		l.mu.Unlock()
 		var err error
 		if due {
 			err = l.compact(s.snapshot)
 		}
-		undeleted := l.temporary.discard()
+		l.mu.Lock()
+		var unwanted []fileRef
+		for len(s.spares) > 0 && (err != nil || s.tooManySpares(l.opts.SlackBytes)) {
+			unwanted = append(unwanted, s.takeSpare())
+		}
+		l.mu.Unlock()
+		undeleted := l.temporary.discard(unwanted)
 		l.mu.Lock()
 
 		s.retrying = err != nil
