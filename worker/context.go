@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/payq/payq/internal/heartbeat"
+	"github.com/payq/payq/internal/outcome"
 	"github.com/payq/payq/internal/spec"
 )
 
@@ -24,6 +25,7 @@ type handlerContext struct {
 	returned atomic.Bool
 	once     sync.Once
 	built    atomic.Pointer[builtContext]
+	result   atomic.Pointer[string] // from SetResult
 }
 
 type builtContext struct {
@@ -37,7 +39,7 @@ func (c *handlerContext) Done() <-chan struct{}       { return c.build().Done() 
 func (c *handlerContext) Err() error                  { return c.build().Err() }
 
 func (c *handlerContext) Value(key any) any {
-	if key == (heartbeat.ClockKey{}) {
+	if key == (heartbeat.ClockKey{}) || key == (outcome.Key{}) {
 		return c
 	}
 	return c.build().Value(key)
@@ -88,7 +90,9 @@ func (c *handlerContext) OffClock(ctx context.Context, wait func(context.Context
 	c.slot.moveTimeout(c, deadline)
 	timed, cancel := context.WithDeadline(untimed, deadline)
 	_ = cancel // untimed ends when the handler returns, which releases the timer
-	return timed, err
+
+	// timed may not derive from c, and SetResult must still find c.
+	return context.WithValue(timed, outcome.Key{}, c), err
 }
 
 // withoutTimeout returns a context with the values of derived, a context that a user's

@@ -38,6 +38,34 @@ func ExampleRun() {
 	// completed <nil>
 }
 
+func ExampleSetResult() {
+	processOne(worker.Config{}, func(ctx context.Context, _ payq.Message) error {
+		return worker.SetResult(ctx, "declined, insufficient funds") // an answer, and so no failure
+	})
+	// Output: completed: declined, insufficient funds
+}
+
+// Middleware can count or trace what happens to each delivery.
+func ExampleActionOf() {
+	observed := func(next worker.Handler) worker.Handler {
+		return func(ctx context.Context, m payq.Message) error {
+			err := next(ctx, m)
+			fmt.Println(worker.ActionOf(err))
+			return err
+		}
+	}
+	processOne(worker.Config{}, observed(func(_ context.Context, m payq.Message) error {
+		if !m.Redelivered {
+			return worker.Postpone(10 * time.Millisecond)
+		}
+		return nil
+	}))
+	// Output:
+	// postpone 10ms
+	// ack 0s
+	// completed
+}
+
 func ExamplePermanent() {
 	processOne(worker.Config{}, func(context.Context, payq.Message) error {
 		return worker.Permanent(errors.New("card reported stolen"))
@@ -101,9 +129,12 @@ func processOne(cfg worker.Config, h worker.Handler) {
 		log.Fatal(err)
 	}
 
-	if status, _ := q.Lookup(context.Background(), "pay_1"); status.State == payq.StateDead {
+	switch status, _ := q.Lookup(context.Background(), "pay_1"); {
+	case status.State == payq.StateDead:
 		fmt.Println("dead:", status.Reason)
-	} else {
+	case status.Result != "":
+		fmt.Println("completed:", status.Result)
+	default:
 		fmt.Println(status.State)
 	}
 }

@@ -35,6 +35,7 @@ type rig struct {
 	*testing.T
 	queue  *queuetest.Driver
 	faulty *queuetest.Faulty
+	served worker.Queue // what the worker gets: faulty, unless a test has wrapped it
 	log    logBuffer
 
 	stop context.CancelFunc // ends Run's context
@@ -50,7 +51,8 @@ func bubble(t *testing.T, cfg payq.Config, test func(r *rig)) {
 		q, err := payq.New(cfg)
 		require.NoError(t, err)
 		t.Cleanup(func() { require.NoError(t, q.Close()) })
-		test(&rig{T: t, queue: queuetest.Drive(t, q), faulty: queuetest.NewFaulty(q)})
+		faulty := queuetest.NewFaulty(q)
+		test(&rig{T: t, queue: queuetest.Drive(t, q), faulty: faulty, served: withResults{faulty}})
 	})
 }
 
@@ -68,7 +70,7 @@ func (r *rig) startUnder(ctx context.Context, cfg worker.Config, h worker.Handle
 	cfg.Logger = slog.New(slog.NewTextHandler(&r.log, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	go func() {
 		defer close(r.done)
-		r.err = worker.Run(ctx, r.faulty, h, cfg)
+		r.err = worker.Run(ctx, r.served, h, cfg)
 	}()
 	r.Cleanup(func() { _ = r.shutDown() }) // a test that cares has read the result already
 	synctest.Wait()

@@ -76,7 +76,7 @@ func (s *slot) admitOrPostpone(left time.Duration) bool {
 	}
 	delay, ok := p.isolation.claim(s)
 	if !ok {
-		s.settle(&result{verb: verbPostpone, delay: delay}, m.Deadline)
+		s.settle(&settlement{action: ActionPostpone, delay: delay}, m.Deadline)
 		return false
 	}
 	p.log.suspect(m)

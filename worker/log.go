@@ -45,12 +45,12 @@ func (l *logger) payment(level slog.Level, text string, m *payq.Message, attrs .
 	l.write(level, text, all...)
 }
 
-func (l *logger) failure(m *payq.Message, r *result) {
-	attrs := []slog.Attr{slog.String("action", r.verb.String()), slog.Duration("delay", r.delay), slog.String("type", r.typeName)}
+func (l *logger) failure(m *payq.Message, r *settlement) {
+	attrs := []slog.Attr{slog.String("action", r.action.String()), slog.Duration("delay", r.delay), slog.String("type", r.typeName)}
 	switch {
 	case r.stack != "":
 		l.payment(slog.LevelError, "handler panicked", m, append(attrs, slog.String("stack", r.stack))...)
-	case r.verb == verbReject:
+	case r.action == ActionReject:
 		l.payment(slog.LevelError, "handler failed", m, attrs...)
 	default:
 		l.payment(slog.LevelWarn, "handler failed", m, attrs...)
@@ -73,11 +73,11 @@ func (l *logger) notStarted(m *payq.Message) {
 	l.payment(slog.LevelWarn, "payment arrived too late to start", m)
 }
 
-func (l *logger) slowToSettle(m *payq.Message, r *result, err error) {
-	l.payment(slog.LevelWarn, "still trying to record the result", m, slog.String("action", r.verb.String()), slog.Any("error", err))
+func (l *logger) slowToSettle(m *payq.Message, r *settlement, err error) {
+	l.payment(slog.LevelWarn, "still trying to record the result", m, slog.String("action", r.action.String()), slog.Any("error", err))
 }
 
-func (l *logger) notSettled(m *payq.Message, r *result, err error, retried bool) {
+func (l *logger) notSettled(m *payq.Message, r *settlement, err error, retried bool) {
 	level, text := slog.LevelError, "result not recorded"
 	if errors.Is(err, payq.ErrStaleReceipt) {
 		level, text = slog.LevelWarn, "lease lost before the result was recorded"
@@ -85,7 +85,7 @@ func (l *logger) notSettled(m *payq.Message, r *result, err error, retried bool)
 			text = "result may not have been recorded"
 		}
 	}
-	l.payment(level, text, m, slog.String("action", r.verb.String()), slog.Any("error", err))
+	l.payment(level, text, m, slog.String("action", r.action.String()), slog.Any("error", err))
 }
 
 // renewalsEnded logs the last renewal's error. It leaves out the two that are

@@ -17,20 +17,22 @@ const minSettleTime = 5 * time.Second
 // slowSettleTries is the try of a settling call at which its delay is logged.
 const slowSettleTries = 4
 
-// planRetry sets the final verb and delay for a handler that neither succeeded nor
+// planRetry sets the final action and delay for a handler that neither succeeded nor
 // settled its payment, and logs a failure.
-func (p *pool) planRetry(m *payq.Message, r *result) {
-	failed := r.verb != verbPostpone
+func (p *pool) planRetry(m *payq.Message, r *settlement) {
+	failed := r.action != ActionPostpone
 	switch {
 	case r.fatal != nil:
 		p.stopWithError(r.fatal)
 	case p.handling.Err() != nil:
 		// The failure may be the shutdown's doing, so it must not count.
-		r.verb = verbPostpone
-	case r.useBackoff:
-		r.delay = p.backoff(m.Deliveries)
+		r.action = ActionPostpone
+	case r.action == ActionNack && r.delay == 0:
+		r.delay = min(max(p.backoff(m.Deliveries), 0), spec.MaxDuration)
 	}
-	r.delay = min(max(r.delay, 0), spec.MaxDuration)
+	if r.delay == atOnce {
+		r.delay = 0
+	}
 	if failed {
 		p.log.failure(m, r)
 	}
@@ -44,7 +46,7 @@ func (p *pool) backoff(deliveries int) (delay time.Duration) {
 }
 
 // settle records r for s.message, whose lease is known to last until leaseEnd.
-func (s *slot) settle(r *result, leaseEnd time.Time) {
+func (s *slot) settle(r *settlement, leaseEnd time.Time) {
 	p, m := s.pool, &s.message
 	ctx := s.firstTry.lasting(p.detached, heartbeat.TryTimeout(s.leaseLength, 1))
 	err := p.sendResult(ctx, m, r)
@@ -72,7 +74,7 @@ func isWorthRetrying(err error) bool {
 // lease meanwhile, because an ack can wait much longer than a lease for a transaction
 // that has locked the payment's group. It gives up only when the lease is lost, or at
 // Config.ShutdownTimeout.
-func (s *slot) retrySettling(r *result, leaseEnd time.Time, err error) error {
+func (s *slot) retrySettling(r *settlement, leaseEnd time.Time, err error) error {
 	p, m := s.pool, &s.message
 	ctx, giveUp := context.WithCancel(p.handling)
 	defer giveUp()
@@ -95,7 +97,7 @@ func (s *slot) retrySettling(r *result, leaseEnd time.Time, err error) error {
 			return p.sendResult(ctx, m, r)
 		})
 	}
-	if r.verb == verbAck && isWorthRetrying(err) && p.handling.Err() != nil {
+	if r.action == ActionAck && isWorthRetrying(err) && p.handling.Err() != nil {
 		// An expiry would count against a payment whose handler succeeded. If this
 		// fails too, the caller's log record already says that the result was lost.
 		_ = heartbeat.Try(p.detached, heartbeat.TryTimeout(s.leaseLength, 1), func(ctx context.Context) error {
@@ -105,15 +107,18 @@ func (s *slot) retrySettling(r *result, leaseEnd time.Time, err error) error {
 	return err
 }
 
-func (p *pool) sendResult(ctx context.Context, m *payq.Message, r *result) error {
-	switch r.verb {
-	case verbAck:
+func (p *pool) sendResult(ctx context.Context, m *payq.Message, r *settlement) error {
+	switch r.action {
+	case ActionAck:
+		if r.result != nil {
+			return p.resultAcker.AckResult(ctx, m.ID, m.Receipt, *r.result)
+		}
 		return p.queue.Ack(ctx, m.ID, m.Receipt)
-	case verbNack:
+	case ActionNack:
 		return p.queue.Nack(ctx, m.ID, m.Receipt, r.delay, r.reason)
-	case verbPostpone:
+	case ActionPostpone:
 		return p.queue.Postpone(ctx, m.ID, m.Receipt, r.delay)
-	case verbReject:
+	case ActionReject:
 		return p.queue.Reject(ctx, m.ID, m.Receipt, r.reason)
 	}
 	return nil

@@ -69,7 +69,7 @@ func (s *slot) handle() {
 	now := m.Deadline.Add(-left) // saves a clock read
 	ctx := &handlerContext{slot: s, deadline: now.Add(p.cfg.Timeout)}
 	s.startTracking(ctx)
-	var r result
+	r := settlement{action: ActionNone}
 	inGoexit := true
 	defer func() {
 		s.finishAndSettle(ctx, &r)
@@ -87,7 +87,7 @@ func (s *slot) handle() {
 // receive takes, so the slot slows down, or the whole backlog would become dead letters.
 func (s *slot) postponeUnstarted() {
 	s.pool.log.notStarted(&s.message)
-	s.settle(&result{verb: verbPostpone}, s.message.Deadline)
+	s.settle(&settlement{action: ActionPostpone}, s.message.Deadline)
 	s.lateInARow++
 	if s.lateInARow > 1 {
 		heartbeat.Pause(s.pool.intake, s.lateInARow-1)
@@ -109,15 +109,15 @@ func (p *pool) estimateLeaseLength(left time.Duration) time.Duration {
 	}
 }
 
-// call runs the handler and stores its result in r.
-func (s *slot) call(ctx context.Context, r *result) {
+// call runs the handler and stores in r how it ended.
+func (s *slot) call(ctx context.Context, r *settlement) {
 	panicked := true
 	defer func() {
 		if panicked {
-			*r = resultOfPanic(recover())
+			*r = settlementOfPanic(recover())
 		}
 	}()
-	*r = resultOf(s.pool.handler(ctx, s.message))
+	*r = settlementOf(s.pool.handler(ctx, s.message))
 	panicked = false
 }
 
@@ -143,7 +143,7 @@ func (s *slot) moveTimeout(handler *handlerContext, at time.Time) {
 }
 
 // finishAndSettle ends ctx, and with it the renewals, and settles the payment.
-func (s *slot) finishAndSettle(ctx *handlerContext, r *result) {
+func (s *slot) finishAndSettle(ctx *handlerContext, r *settlement) {
 	s.mu.Lock()
 	s.current = nil
 	leaseEnd := s.lease.Deadline
@@ -152,11 +152,12 @@ func (s *slot) finishAndSettle(ctx *handlerContext, r *result) {
 	}
 	s.mu.Unlock()
 	ctx.end()
+	r.result = ctx.result.Load()
 	if s.message.Deliveries >= firstSuspectAttempt { // other payments skip the shared mutex
 		s.pool.isolation.release(s)
 	}
 
-	if r.verb != verbAck && r.verb != verbNone {
+	if r.action != ActionAck && r.action != ActionNone {
 		s.pool.planRetry(&s.message, r)
 	}
 	s.settle(r, leaseEnd)

@@ -4,7 +4,7 @@
 // [Run] leases a payment when a handler is free, renews the lease while the
 // handler runs, and settles the payment by what the handler returns:
 //
-//	nil                    Ack
+//	nil                    Ack, or AckResult after SetResult
 //	Permanent(err)         Reject: a dead letter at once
 //	RetryAfter(err, d)     Nack, with this delay
 //	Postpone(d)            Postpone: the delivery doesn't count
@@ -30,8 +30,9 @@ import (
 
 // Queue is what [Run] needs of a queue. Every payq backend has it.
 //
-// A wrapper around a queue should pass its Lookup method on too. Run uses that, if
-// it is there, to recognise a payment that may be killing the process.
+// A wrapper around a queue should pass on two more methods, which Run uses if they are
+// there: AckResult for [SetResult], and Lookup to recognise a payment that may be killing
+// the process.
 type Queue interface {
 	Receive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error)
 	Ack(ctx context.Context, id string, r payq.Receipt) error
@@ -83,11 +84,12 @@ func Run(ctx context.Context, q Queue, h Handler, cfg Config) error {
 // pool is the state of one Run: a set of slots, each a goroutine that receives,
 // handles and settles one payment after another.
 type pool struct {
-	queue   Queue
-	handler Handler
-	cfg     Config
-	options []payq.ReceiveOption
-	log     logger
+	queue       Queue
+	resultAcker resultAcker // queue, or nil if it has no AckResult
+	handler     Handler
+	cfg         Config
+	options     []payq.ReceiveOption
+	log         logger
 
 	// Three contexts with the caller's values, in the order in which they end.
 	intake         context.Context // ends when no more payments are to be taken
@@ -120,6 +122,7 @@ func newPool(ctx context.Context, q Queue, h Handler, cfg Config) *pool {
 		detached:    context.WithoutCancel(ctx),
 		limiterTurn: make(chan struct{}, 1),
 	}
+	p.resultAcker, _ = q.(resultAcker)
 	if cfg.Visibility > 0 {
 		p.options = append(p.options, payq.WithVisibility(cfg.Visibility))
 	}

@@ -1,6 +1,7 @@
 package worker_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/worker"
 )
 
@@ -174,4 +176,52 @@ func TestExponentialBackoffSpreadsOverTheUpperHalf(t *testing.T) {
 	}
 	delete(seconds, 3) // exactly 4 s is allowed
 	require.Equal(t, map[time.Duration]bool{4: true, 5: true, 6: true, 7: true}, seconds)
+}
+
+func TestActionOfSaysWhatRunDoes(t *testing.T) {
+	for _, test := range []struct {
+		err   error
+		name  string
+		delay time.Duration
+	}{
+		{nil, "ack", 0},
+		{errDeclined, "nack", 0},
+		{worker.RetryAfter(errDeclined, time.Hour), "nack", time.Hour},
+		{worker.RetryAfter(errDeclined, math.MaxInt64), "nack", 87_600 * time.Hour},
+		{worker.RetryAfter(errDeclined, 0), "nack", time.Nanosecond},
+		{fmt.Errorf("pending: %w", worker.Postpone(time.Hour)), "postpone", time.Hour},
+		{worker.Postpone(-time.Hour), "postpone", 0},
+		{worker.Permanent(worker.Postpone(time.Hour)), "reject", 0},
+		{worker.Permanent(worker.ErrSettled), "none", 0},
+	} {
+		action, delay := worker.ActionOf(test.err)
+		require.Equal(t, test.name, action.String(), test.err)
+		require.Equal(t, test.delay, delay, test.err)
+
+		bubble(t, payq.Config{}, func(r *rig) {
+			r.faulty.InjectOnce("Receive", func(_ context.Context, call func() error) error {
+				defer r.faulty.Inject("Receive", queuetest.Hang) // so that there is one delivery
+				return call()
+			})
+			r.start(worker.Config{Concurrency: 1}, returning(test.err))
+			r.submit("a")
+			var called []string
+			for _, method := range []string{"Ack", "Nack", "Postpone", "Reject"} {
+				if r.faulty.Count(method) > 0 {
+					called = append(called, strings.ToLower(method))
+				}
+			}
+			require.Equal(r, test.name, cmp.Or(strings.Join(called, ","), "none"))
+		})
+	}
+	require.Equal(t, "Action(0)", worker.Action(0).String())
+	require.Equal(t, "Action(200)", worker.Action(200).String())
+}
+
+func TestRetryAfterZeroRetriesAtOnce(t *testing.T) {
+	bubble(t, payq.Config{MaxDeliveries: 3}, func(r *rig) {
+		r.start(worker.Config{}, returning(worker.RetryAfter(errDeclined, 0)))
+		r.submit("a")
+		require.EqualValues(r, 3, r.queue.MustStats().Nacked)
+	})
 }

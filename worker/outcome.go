@@ -1,0 +1,54 @@
+package worker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/outcome"
+	"github.com/payq/payq/internal/spec"
+)
+
+// resultAcker is the part of a queue that stores a result. A user's wrapper around a
+// Queue may lack it, as does the first release of the postgres module.
+type resultAcker interface {
+	AckResult(ctx context.Context, id string, r payq.Receipt, result string) error
+}
+
+// SetResult sets the result, such as a charge id or a decline, that is stored with the
+// payment if its handler succeeds. The ack is then an AckResult, and the queue's Lookup
+// and Wait return the result. ctx is the handler's context, or derives from it.
+//
+// A later call replaces the result. It is dropped if the handler fails, postpones, or
+// settles the payment itself. In a handler made by postgres's Transactional, it is
+// stored in the handler's transaction.
+//
+// SetResult returns [payq.ErrInvalid] for a result above 64 KiB, and outside a running
+// handler. It returns [errors.ErrUnsupported] if the queue given to [Run] has no
+// AckResult method. A call that fails changes nothing.
+func SetResult(ctx context.Context, result string) error {
+	if ctx == nil {
+		return spec.ContextErr(ctx)
+	}
+	handler, ok := ctx.Value(outcome.Key{}).(*handlerContext)
+	if !ok || handler.returned.Load() {
+		return spec.Invalid("SetResult needs the context of a running handler")
+	}
+	if err := spec.CheckResult(result); err != nil {
+		return err
+	}
+	if p := handler.slot.pool; p.resultAcker == nil {
+		return fmt.Errorf("worker: the queue, a %T, has no AckResult method: %w", p.queue, errors.ErrUnsupported)
+	}
+	handler.result.Store(&result)
+	return nil
+}
+
+// Result implements [outcome.Holder].
+func (c *handlerContext) Result() (result string, set bool) {
+	if stored := c.result.Load(); stored != nil {
+		return *stored, true
+	}
+	return "", false
+}
