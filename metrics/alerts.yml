@@ -13,8 +13,19 @@ groups:
         annotations:
           summary: 'Queue {{ $labels.queue }} has {{ $value | printf "%.0f" }} payments ready or blocked.'
 
+      # During a provider's outage, handlers pause the queue again and again. The
+      # average keeps a scrape between two pauses from restarting the wait.
+      - alert: PayqPaused
+        expr: max by (queue) (avg_over_time(payq_paused[5m])) > 0.5
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: 'Queue {{ $labels.queue }} is paused and delivers no payments.'
+
+      # A pause silences this only once PayqPaused fires, so one of the two always does.
       - alert: PayqOldestReady
-        expr: max by (queue) (payq_oldest_ready_age_seconds) > 300
+        expr: max by (queue) (payq_oldest_ready_age_seconds) > 300 unless on (queue) ALERTS{alertname="PayqPaused", alertstate="firing"}
         for: 5m
         labels:
           severity: critical
@@ -39,7 +50,7 @@ groups:
 
       # A failed scrape has no series, which silences every rule above.
       - alert: PayqScrapeFailing
-        expr: max by (queue, job, instance) (last_over_time(payq_remembered_ids[1d])) * 0 + on (job, instance) group_left () up == 0
+        expr: max by (queue, job, instance) (last_over_time(payq_remembered_ids[1d])) and on (job, instance) up == 0
         for: 5m
         labels:
           severity: critical

@@ -57,7 +57,7 @@ func TestEveryFieldOfStatsHasItsSeries(t *testing.T) {
 	_, page := scrape(handlerFor(metrics.NewCollector("q", fixed(payq.Stats{
 		Ready: 1, Delayed: 2, Blocked: 3, InFlight: 4, Dead: 5, Remembered: 6, OldestReady: 7500 * time.Millisecond,
 		Submitted: 8, Duplicates: 9, Conflicts: 10, Delivered: 11, Acked: 12, Expired: 13, Nacked: 14,
-		DeadLettered: 15, StaleReceipts: 16,
+		DeadLettered: 15, StaleReceipts: 16, PausedUntil: time.Unix(17, 0),
 	}))))
 	require.ElementsMatch(t, []string{
 		`payq_payments{queue="q",state="ready"} 1`,
@@ -76,8 +76,24 @@ func TestEveryFieldOfStatsHasItsSeries(t *testing.T) {
 		`payq_nacked_total{queue="q"} 14`,
 		`payq_dead_lettered_total{queue="q"} 15`,
 		`payq_stale_receipts_total{queue="q"} 16`,
+		`payq_paused{queue="q"} 1`,
 	}, samples(page))
 	require.Len(t, samples(page), reflect.TypeFor[payq.Stats]().NumField(), "Stats has a field with no series")
+}
+
+func TestPausedFollowsPauseAndResume(t *testing.T) {
+	q, err := payq.New(payq.Config{})
+	require.NoError(t, err)
+	defer func() { require.NoError(t, q.Close()) }()
+	handler := handlerFor(metrics.NewCollector("q", q))
+
+	require.NoError(t, q.Pause(t.Context(), time.Hour))
+	_, page := scrape(handler)
+	require.Contains(t, samples(page), `payq_paused{queue="q"} 1`)
+
+	require.NoError(t, q.Resume(t.Context()))
+	_, page = scrape(handler)
+	require.Contains(t, samples(page), `payq_paused{queue="q"} 0`)
 }
 
 func TestCollectorPassesPromlint(t *testing.T) {

@@ -27,6 +27,7 @@ func definitions() []definition {
 			func(s payq.Stats) float64 { return float64(s.Remembered) }),
 		gauge("payq_oldest_ready_age_seconds", "The longest that a ready payment has been ready.",
 			func(s payq.Stats) float64 { return s.OldestReady.Seconds() }),
+		gauge("payq_paused", "1 while the queue is paused, and otherwise 0.", paused),
 
 		counter("payq_submitted_total", "Payments accepted.",
 			func(s payq.Stats) uint64 { return s.Submitted }),
@@ -47,6 +48,14 @@ func definitions() []definition {
 		counter("payq_stale_receipts_total", "Calls refused for a stale receipt.",
 			func(s payq.Stats) uint64 { return s.StaleReceipts }),
 	}
+}
+
+// paused doesn't compare PausedUntil with this host's clock, which may differ from a database's.
+func paused(s payq.Stats) float64 {
+	if s.PausedUntil.IsZero() {
+		return 0
+	}
+	return 1
 }
 
 func gauge(name, help string, value func(payq.Stats) float64) definition {

@@ -78,3 +78,56 @@ tests:
         exp_alerts:
           - exp_labels: {queue: q, job: pay, instance: failing, severity: critical}
             exp_annotations: {summary: Queue q cannot be scraped at failing.}
+
+  - name: a failing scrape alerts where several up series share a job and an instance
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kubelet",instance="node",metrics_path="/metrics"}', values: 1x65}
+      - {series: 'up{job="kubelet",instance="node",metrics_path="/metrics/cadvisor"}', values: 1x65}
+      - {series: 'up{job="pay",instance="a",endpoint="queue"}', values: 1x4 0x60}
+      - {series: 'up{job="pay",instance="a",endpoint="runtime"}', values: 1x4 0x60}
+      - {series: 'payq_remembered_ids{queue="q",job="pay",instance="a",endpoint="queue"}', values: 9x4 stale}
+    alert_rule_test:
+      - alertname: PayqScrapeFailing
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {queue: q, job: pay, instance: a, severity: critical}
+            exp_annotations: {summary: Queue q cannot be scraped at a.}
+
+  - name: a long pause alerts, also as a run of short ones, and a single short pause does not
+    interval: 1m
+    input_series:
+      - {series: 'payq_paused{queue="long",instance="a"}', values: 0x9 1x20 0x10}
+      - {series: 'payq_paused{queue="long",instance="b"}', values: 0x9 1x20 0x10}
+      - {series: 'payq_paused{queue="repeated"}', values: 0x9 1 1 1 0 1 1 1 0 1 1 1 0 0x20}
+      - {series: 'payq_paused{queue="short"}', values: 0x9 1 1 1 0x30}
+    alert_rule_test:
+      - {alertname: PayqPaused, eval_time: 15m}
+      - alertname: PayqPaused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {queue: long, severity: critical}
+            exp_annotations: {summary: Queue long is paused and delivers no payments.}
+          - exp_labels: {queue: repeated, severity: critical}
+            exp_annotations: {summary: Queue repeated is paused and delivers no payments.}
+      - {alertname: PayqPaused, eval_time: 36m}
+
+  - name: the alert for a pause replaces the one for a waiting payment, but not the one for a backlog
+    interval: 1m
+    input_series:
+      - {series: 'payq_paused{queue="paused"}', values: 0 1x20}
+      - {series: 'payq_oldest_ready_age_seconds{queue="paused"}', values: 0+60x20}
+      - {series: 'payq_payments{queue="paused",state="ready"}', values: 12000x20}
+      - {series: 'payq_paused{queue="sometimes"}', values: 0 0 0 1 1 1 0 0 0 1 1 1 0 0 0 1 1 1 0 0 0}
+      - {series: 'payq_oldest_ready_age_seconds{queue="sometimes"}', values: 0+60x20}
+    alert_rule_test:
+      - alertname: PayqOldestReady
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {queue: sometimes, severity: critical}
+            exp_annotations: {summary: A payment in queue sometimes has waited 11m 0s for a worker.}
+      - alertname: PayqBacklog
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {queue: paused, severity: warning}
+            exp_annotations: {summary: Queue paused has 12000 payments ready or blocked.}
