@@ -1,27 +1,22 @@
 package main
 
 import (
-	"context"
 	"encoding/json"
-	"fmt"
 	"io"
-	"log/slog"
-	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
-	"testing/synctest"
-	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/worker"
 )
 
-const goodOrder = `{"amount":1999,"currency":"EUR","card":"tok_visa"}`
+const (
+	goodOrder     = `{"amount":1999,"currency":"EUR","card":"tok_visa"}`
+	declinedOrder = `{"amount":1999,"currency":"EUR","card":"tok_declined"}`
+)
 
 // client calls the API at url.
 type client struct {
@@ -40,8 +35,8 @@ func (c client) do(method, path, key, body string) response {
 	c.Helper()
 	request, err := http.NewRequest(method, c.url+path, strings.NewReader(body))
 	require.NoError(c, err)
-	if key != "" {
-		request.Header.Set("Idempotency-Key", key)
+	for line := range strings.Lines(key) {
+		request.Header.Add("Idempotency-Key", strings.TrimSpace(line))
 	}
 	got, err := http.DefaultClient.Do(request)
 	require.NoError(c, err)
@@ -50,7 +45,7 @@ func (c client) do(method, path, key, body string) response {
 	require.NoError(c, err)
 
 	r := response{status: got.StatusCode, header: got.Header, text: string(text)}
-	if path != "/metrics" {
+	if got.Header.Get("Content-Type") == "application/json" {
 		require.NoError(c, json.Unmarshal(text, &r.answer), r.text)
 	}
 	return r
@@ -67,8 +62,9 @@ func newQueue(t *testing.T, cfg payq.Config) *payq.Queue {
 	return q
 }
 
+// serve runs the API with no worker, so its requests don't wait.
 func serve(t *testing.T, q *payq.Queue) client {
-	server := httptest.NewServer(newAPI(q))
+	server := httptest.NewServer(newAPI(q, newQueue(t, payq.Config{}), 0))
 	t.Cleanup(server.Close)
 	return client{t, server.URL}
 }
@@ -78,11 +74,12 @@ func TestNewRepeatedAndConflictingPaymentsGetTheirStatus(t *testing.T) {
 	require.Equal(t, http.StatusAccepted, c.post("k", goodOrder).status)
 
 	repeat := c.post("k", `{ "card": "tok_visa", "currency": "EUR", "amount": 1999 }`)
-	require.Equal(t, http.StatusOK, repeat.status)
-	require.Equal(t, answer{ID: "k", State: payq.StateReady}, repeat.answer)
+	require.Equal(t, http.StatusConflict, repeat.status)
+	require.Equal(t, "k", repeat.ID)
+	require.Equal(t, payq.StateReady, repeat.State)
 
 	for _, change := range [][2]string{{"1999", "2000"}, {"EUR", "USD"}, {"visa", "amex"}} {
-		require.Equal(t, http.StatusConflict, c.post("k", strings.Replace(goodOrder, change[0], change[1], 1)).status)
+		require.Equal(t, http.StatusUnprocessableEntity, c.post("k", strings.Replace(goodOrder, change[0], change[1], 1)).status)
 	}
 }
 
@@ -93,10 +90,11 @@ func TestFullQueueAsksForARetryThatLaterWorks(t *testing.T) {
 	full := c.post("second", goodOrder)
 	require.Equal(t, http.StatusServiceUnavailable, full.status)
 	require.Equal(t, "1", full.header.Get("Retry-After"))
-	require.Equal(t, http.StatusOK, c.post("first", goodOrder).status, "a repeat needs no room")
+	require.Equal(t, http.StatusConflict, c.post("first", goodOrder).status, "a repeat needs no room")
 
 	require.Equal(t, payq.StateCanceled, c.cancel("first").State)
 	require.Equal(t, http.StatusConflict, c.cancel("first").status)
+	require.Equal(t, http.StatusGone, c.post("first", goodOrder).status)
 	require.Equal(t, http.StatusAccepted, c.post("second", goodOrder).status)
 }
 
@@ -127,26 +125,38 @@ func TestClosedQueueAsksForARetry(t *testing.T) {
 	require.Contains(t, got.Error, "same Idempotency-Key")
 }
 
-func TestFlakyProviderEndsUpChargingEveryPayment(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		q, p, want := newQueue(t, payq.Config{}), newProvider(time.Minute, 0.5), map[string]int64{}
-		p.random = rand.New(rand.NewPCG(1, 2))
-		for amount := range int64(20) {
-			id := fmt.Sprint("pay_", amount)
-			want[id] = amount + 1
-			require.NoError(t, q.Submit(t.Context(), payq.Payment{ID: id, Amount: amount + 1, Body: "tok_visa"}))
-		}
+func TestQuotedAndBareKeysNameOnePayment(t *testing.T) {
+	c := serve(t, newQueue(t, payq.Config{}))
+	for quoted, bare := range map[string]string{`"k1"`: `k1`, `"a\"b\\/c"`: `a"b\/c`, `"` + strings.Repeat("k", 255) + `"`: strings.Repeat("k", 255)} {
+		first := c.post(quoted, goodOrder)
+		require.Equal(t, http.StatusAccepted, first.status)
+		require.Equal(t, http.StatusConflict, c.post(bare, goodOrder).status)
+		require.Equal(t, bare, c.do(http.MethodGet, first.header.Get("Location"), "", "").ID)
+	}
+	for _, malformed := range []string{`"`, `""`, `"k`, `"k"x`, `"a", "b"`, `"\x41"`, `"é"`, `"\"k\""`} {
+		got := c.post(malformed, goodOrder)
+		require.Equal(t, http.StatusBadRequest, got.status, malformed)
+		require.Contains(t, got.Error, "Idempotency-Key")
+	}
+}
 
-		ctx, stop := context.WithCancel(t.Context())
-		go func() {
-			defer stop()
-			assert.NoError(t, q.WaitIdle(ctx))
-		}()
-		require.NoError(t, worker.Run(ctx, q, charger(p), worker.Config{Logger: slog.New(slog.DiscardHandler)}))
+func TestTwoKeysAreRefusedWithALinkToThePolicy(t *testing.T) {
+	c := serve(t, newQueue(t, payq.Config{}))
+	got := c.post("a\nb", goodOrder)
+	require.Equal(t, http.StatusBadRequest, got.status)
+	require.Contains(t, got.header.Get("Link"), "</idempotency>")
+	require.Contains(t, c.do(http.MethodGet, "/idempotency", "", "").text, "at least 7 days")
+}
 
-		stats, err := q.Stats(t.Context())
-		require.NoError(t, err)
-		require.Positive(t, stats.Nacked)
-		require.Equal(t, want, p.charged)
-	})
+// The first release kept a key's quotes, and stored no outcome.
+func TestRetryFindsAPaymentOfTheFirstRelease(t *testing.T) {
+	q := newQueue(t, payq.Config{})
+	require.NoError(t, q.Submit(t.Context(), payq.Payment{ID: `"k"`, Amount: 1999, Currency: "EUR", Body: "tok_visa"}))
+	m, err := q.Receive(t.Context())
+	require.NoError(t, err)
+	require.NoError(t, q.Ack(t.Context(), m.ID, m.Receipt))
+
+	retry := serve(t, q).post(`"k"`, goodOrder)
+	require.Equal(t, http.StatusOK, retry.status)
+	require.Equal(t, answer{ID: `"k"`, State: payq.StateCompleted}, retry.answer)
 }

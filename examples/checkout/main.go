@@ -1,6 +1,6 @@
 // Command checkout is a small payment service built on payq. It accepts payments
-// over HTTP, keeps them in a journal, and charges them through a slow and flaky
-// stand-in for a payment provider. README.md shows how to try it.
+// over HTTP, keeps them in a journal, and authorises and captures them through a slow
+// and flaky stand-in for a payment provider. README.md shows how to try it.
 package main
 
 import (
@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"syscall"
 	"time"
 
@@ -40,22 +41,30 @@ func main() {
 
 // run serves and charges until ctx ends or either fails, and then stops both.
 func run(ctx context.Context, opts options) (err error) {
-	q, err := payq.Open(opts.dir, payq.Config{
-		MaxDeliveries: 10,
-		Capacity:      opts.capacity,
-		Retention:     7 * 24 * time.Hour, // longer than any client keeps retrying a key
-	})
+	// The queues close last, so that the final requests and charges are recorded.
+	payments, err := payq.Open(opts.dir, payq.Config{MaxDeliveries: 10, Retention: keyLifetime, Capacity: opts.capacity})
 	if err != nil {
 		return err
 	}
-	// The queue closes last, so that the final requests and charges are recorded.
-	defer func() { err = errors.Join(err, q.Close()) }()
+	defer func() { err = errors.Join(err, payments.Close()) }()
+	// Captures have a queue of their own, with no Capacity. In a queue that was full of
+	// authorisations, none could submit its capture, and so none could ever finish.
+	captures, err := payq.Open(filepath.Join(opts.dir, "captures"), payq.Config{MaxDeliveries: 10, Retention: keyLifetime})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, captures.Close()) }()
+	p, err := openProvider(opts)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, p.close()) }()
 
 	listener, err := net.Listen("tcp", opts.addr)
 	if err != nil {
 		return err
 	}
-	server := &http.Server{Handler: newAPI(q), ReadTimeout: 10 * time.Second}
+	server := &http.Server{Handler: newAPI(payments, captures, opts.wait), ReadTimeout: 10 * time.Second}
 	slog.Info("listening", "url", "http://"+listener.Addr().String())
 
 	group, ctx := errgroup.WithContext(ctx)
@@ -72,27 +81,18 @@ func run(ctx context.Context, opts options) (err error) {
 		defer cancel()
 		return server.Shutdown(stopCtx)
 	})
-	group.Go(func() error {
-		return worker.Run(ctx, q, charger(newProvider(opts.latency, opts.flakiness)), worker.Config{
-			Concurrency:     opts.workers,
-			Timeout:         time.Minute,
-			ShutdownTimeout: stopTimeout,
-			Backoff:         worker.ExponentialBackoff(200*time.Millisecond, time.Minute),
-			Limiter:         rate.NewLimiter(rate.Limit(opts.rate), 1),
-		})
-	})
+	group.Go(func() error { return work(ctx, payments, authorizer(p, captures), opts) })
+	group.Go(func() error { return work(ctx, captures, capturer(p), opts) })
 	return group.Wait()
 }
 
-// charger returns the handler: all that the worker needs to be told.
-func charger(p *provider) worker.Handler {
-	return func(ctx context.Context, m payq.Message) error {
-		// A payment can be delivered twice. Its id, as the provider's
-		// idempotency key, is what keeps the card from being charged twice.
-		err := p.charge(ctx, m.ID, m.Body, m.Amount, m.Currency)
-		if errors.Is(err, errUnknownCard) {
-			return worker.Permanent(err) // no retry can mend it
-		}
-		return err
-	}
+// work runs the handler of one of the two queues, with half of the provider's rate.
+func work(ctx context.Context, q *payq.Queue, h worker.Handler, opts options) error {
+	return worker.Run(ctx, q, pausingOnOutage(q, h), worker.Config{
+		Concurrency:     opts.workers,
+		Timeout:         time.Minute,
+		ShutdownTimeout: stopTimeout,
+		Backoff:         worker.ExponentialBackoff(200*time.Millisecond, time.Minute),
+		Limiter:         rate.NewLimiter(rate.Limit(opts.rate/2), 1),
+	})
 }

@@ -33,13 +33,14 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// command returns the program, on a free loopback port and with its journal in dir.
+// command returns the program, on a free loopback port and with its journals in dir.
+// Its requests don't wait for their outcome, unless flags say so.
 func command(t *testing.T, dir string, flags ...string) *exec.Cmd {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
 	t.Cleanup(cancel)
-	cmd := exec.CommandContext(ctx, self, append([]string{"-addr", "127.0.0.1:0", "-dir", dir}, flags...)...)
+	cmd := exec.CommandContext(ctx, self, append([]string{"-addr", "127.0.0.1:0", "-dir", dir, "-wait", "0"}, flags...)...)
 	cmd.Env = append(os.Environ(), asProgram+"=1", "GORACE=atexit_sleep_ms=0")
 	return cmd
 }
@@ -87,6 +88,19 @@ func (p *process) awaitState(id string, state payq.State) {
 	p.await(id+" to be "+state.String(), func() bool { return p.get(id).State == state })
 }
 
+func (p *process) awaitCapture(charge string) {
+	p.Helper()
+	p.await("the capture of "+charge, func() bool {
+		return p.do(http.MethodGet, "/captures/"+charge, "", "").State == payq.StateCompleted
+	})
+}
+
+func (p *process) kill() {
+	p.Helper()
+	require.NoError(p, p.cmd.Process.Kill())
+	require.Error(p, p.cmd.Wait())
+}
+
 func (p *process) terminate() {
 	p.Helper()
 	require.NoError(p, p.cmd.Process.Signal(syscall.SIGTERM))
@@ -96,21 +110,24 @@ func (p *process) terminate() {
 func TestEveryPaymentIsChargedOnceAndCounted(t *testing.T) {
 	const payments = 20
 	p := start(t, t.TempDir(), "-latency", "1ms", "-flakiness", "0.1")
-	require.Equal(t, http.StatusAccepted, p.post("bad", strings.Replace(goodOrder, "tok_", "", 1)).status)
+	p.post("bad", strings.Replace(goodOrder, "tok_", "", 1))
 	for i := range payments {
-		require.Equal(t, http.StatusAccepted, p.post(fmt.Sprint(i), goodOrder).status)
-		require.Equal(t, http.StatusOK, p.post(fmt.Sprint(i), goodOrder).status)
+		require.Contains(t, []int{http.StatusAccepted, http.StatusOK}, p.post(fmt.Sprint(i), goodOrder).status)
 	}
 	for i := range payments {
 		p.awaitState(fmt.Sprint(i), payq.StateCompleted)
+		retry := p.post(fmt.Sprint(i), goodOrder)
+		require.Equal(t, http.StatusOK, retry.status)
+		p.awaitCapture(retry.Charge)
 	}
-	p.awaitState("bad", payq.StateDead)
-	require.Equal(t, errUnknownCard.Error(), p.get("bad").Reason)
+	p.awaitState("bad", payq.StateCompleted)
+	require.Equal(t, "unknown card token", p.get("bad").Decline)
 
 	page := p.do(http.MethodGet, "/metrics", "", "").text
-	require.Contains(t, page, `payq_acked_total{queue="checkout"} 20`)
+	require.Contains(t, page, `payq_acked_total{queue="checkout"} 21`)
+	require.Contains(t, page, `payq_acked_total{queue="captures"} 20`)
 	require.Contains(t, page, `payq_duplicates_total{queue="checkout"} 20`)
-	require.Contains(t, page, `payq_payments{queue="checkout",state="dead"} 1`)
+	require.Contains(t, page, `payq_payments{queue="checkout",state="dead"} 0`)
 
 	p.terminate()
 	require.Equal(t, payments, strings.Count(p.log(), "provider charged a card"))
@@ -129,33 +146,60 @@ func TestSIGTERMFinishesTheRunningChargeAndKeepsTheRest(t *testing.T) {
 	require.NotContains(t, p.log(), "key=waiting")
 
 	p = start(t, dir, "-latency", "0", "-flakiness", "0")
-	require.Equal(t, answer{ID: "running", State: payq.StateCompleted}, p.post("running", goodOrder).answer)
+	require.Equal(t, payq.StateCompleted, p.post("running", goodOrder).State)
 	p.awaitState("waiting", payq.StateCompleted)
+	require.Contains(t, p.do(http.MethodGet, "/metrics", "", "").text, `payq_delivered_total{queue="checkout"} 1`+"\n")
 	p.terminate()
-	require.NotContains(t, p.log(), "key=running")
+	require.NotContains(t, p.log(), "authorised a card key=running")
 }
 
 // timeout(1) signals the process and then its group, so one request to stop arrives twice.
 func TestSignalThatArrivesTwiceStillStopsCleanly(t *testing.T) {
-	p := start(t, t.TempDir(), "-latency", "500ms", "-flakiness", "0")
+	dir := t.TempDir()
+	p := start(t, dir, "-latency", "500ms", "-flakiness", "0")
 	p.post("k", goodOrder)
 	p.await("the charge to start", func() bool { return p.get("k").State != payq.StateReady })
 	for start := time.Now(); time.Since(start) < 50*time.Millisecond; time.Sleep(time.Millisecond) {
 		_ = p.cmd.Process.Signal(syscall.SIGTERM) // it may have exited already
 	}
 	require.NoError(t, p.cmd.Wait(), p.log())
-	require.Contains(t, p.log(), "provider charged a card")
+	require.Equal(t, payq.StateCompleted, start(t, dir, "-latency", "1h").get("k").State)
 }
 
 func TestAcceptedPaymentSurvivesSIGKILL(t *testing.T) {
 	dir := t.TempDir()
-	p := start(t, dir, "-latency", "1h")
+	p := start(t, dir, "-latency", "1h", "-flakiness", "0")
 	require.Equal(t, http.StatusAccepted, p.post("k", goodOrder).status)
 	p.awaitState("k", payq.StateInFlight)
-	require.NoError(t, p.cmd.Process.Kill())
-	require.Error(t, p.cmd.Wait())
+	p.await("the provider to act", func() bool {
+		records, _ := os.ReadFile(filepath.Join(dir, "provider.jsonl"))
+		return len(records) > 0
+	})
+	p.kill()
 
-	start(t, dir, "-latency", "0", "-flakiness", "0").awaitState("k", payq.StateCompleted)
+	p = start(t, dir, "-latency", "0", "-flakiness", "0")
+	p.awaitState("k", payq.StateCompleted)
+	p.awaitCapture(p.get("k").Charge)
+	require.NotContains(t, p.log(), "provider authorised a card", "the killed process had done that")
+}
+
+func TestRetryAfterSIGKILLGetsTheFirstAnswer(t *testing.T) {
+	dir := t.TempDir()
+	p := start(t, dir, "-latency", "10ms", "-flakiness", "0", "-wait", "15s", "-capacity", "1")
+	declined, paid := p.post("declined", declinedOrder), p.post("paid", goodOrder)
+	p.kill()
+	require.Equal(t, http.StatusPaymentRequired, declined.status)
+	require.Equal(t, "insufficient funds", declined.Decline)
+	require.Equal(t, http.StatusOK, paid.status)
+	require.NotEmpty(t, paid.Charge)
+
+	p = start(t, dir, "-outage", "1h") // so the answers can't come from the provider
+	for order, first := range map[string]response{declinedOrder: declined, goodOrder: paid} {
+		retry := p.post(first.ID, order)
+		require.Equal(t, first.status, retry.status)
+		require.Equal(t, first.text, retry.text)
+	}
+	require.Equal(t, http.StatusOK, p.do(http.MethodGet, "/captures/"+paid.Charge, "", "").status)
 }
 
 func TestBadStartsNameTheirCause(t *testing.T) {
@@ -171,6 +215,8 @@ func TestBadStartsNameTheirCause(t *testing.T) {
 		{[]string{"-rate", "NaN"}, 2, "-rate must"},
 		{[]string{"-latency", "-1s"}, 2, "-latency must"},
 		{[]string{"-flakiness", "2"}, 2, "-flakiness must"},
+		{[]string{"-outage", "-1s"}, 2, "-outage must"},
+		{[]string{"-wait", "1m"}, 2, "-wait must"},
 		{[]string{"extra"}, 2, "unexpected argument"},
 		{[]string{"-dir", taken}, 1, payq.ErrLocked.Error()},
 		{[]string{"-addr", strings.TrimPrefix(other.url, "http://")}, 1, "address already in use"},

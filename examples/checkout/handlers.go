@@ -1,0 +1,95 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/worker"
+)
+
+const (
+	// outagePause is how long a queue rests before it tries a provider that was down.
+	outagePause = 5 * time.Second
+	// clockMargin allows for a slow call, and for a provider whose clock differs from ours.
+	clockMargin = time.Hour
+)
+
+// outcome is the result of an authorisation. The queue stores it as JSON.
+type outcome struct {
+	Charge  string `json:"charge,omitempty"`  // the provider's id, if the card was authorised
+	Decline string `json:"decline,omitempty"` // the provider's reason, if it was not
+}
+
+// authorizer returns the handler of the payments queue. A crash can make it run again
+// from any point, so every step is safe to repeat.
+func authorizer(p *provider, captures *payq.Queue) worker.Handler {
+	return func(ctx context.Context, m payq.Message) error {
+		c, err := authorizeOnce(ctx, p, m)
+		if err != nil {
+			return err
+		}
+		if c.Decline != "" { // an answer, so it needs neither a retry nor a person
+			return setOutcome(ctx, outcome{Decline: c.Decline})
+		}
+		// The capture is on disk before the authorisation is acked, so a crash can't lose it.
+		// A duplicate comes from an earlier delivery. If it has been canceled since, it stays so.
+		err = captures.Submit(ctx, payq.Payment{ID: c.ID, Amount: m.Amount, Currency: m.Currency})
+		if err != nil && !errors.Is(err, payq.ErrDuplicate) {
+			return err
+		}
+		return setOutcome(ctx, outcome{Charge: c.ID})
+	}
+}
+
+// authorizeOnce sends the payment's id as the provider's idempotency key, which makes
+// a redelivery harmless for as long as the provider remembers that key. Past that
+// time, it first asks whether an earlier delivery got through.
+func authorizeOnce(ctx context.Context, p *provider, m payq.Message) (charge, error) {
+	if m.Redelivered && time.Since(m.SubmittedAt) > providerKeyLifetime-clockMargin {
+		// A charge from before the submit belongs to an expired use of the same key.
+		c, err := p.find(ctx, m.ID, m.SubmittedAt.Add(-clockMargin))
+		if !errors.Is(err, errNoCharge) {
+			return c, err
+		}
+	}
+	return p.authorize(ctx, m.ID, m.Body, m.Amount, m.Currency)
+}
+
+func setOutcome(ctx context.Context, o outcome) error {
+	result, err := json.Marshal(o)
+	if err != nil {
+		return err
+	}
+	return worker.SetResult(ctx, string(result))
+}
+
+// capturer returns the handler of the captures queue, whose ids are the provider's charge ids.
+func capturer(p *provider) worker.Handler {
+	return func(ctx context.Context, m payq.Message) error {
+		err := p.capture(ctx, m.ID)
+		if errors.Is(err, errNoCharge) {
+			return worker.Permanent(err) // our records and the provider's disagree, so a person must look
+		}
+		return err
+	}
+}
+
+// pausingOnOutage keeps a provider's outage from using up the attempts of every payment.
+// The pause holds the other payments back, and the postponement spares this one.
+func pausingOnOutage(q *payq.Queue, next worker.Handler) worker.Handler {
+	return func(ctx context.Context, m payq.Message) error {
+		err := next(ctx, m)
+		if !errors.Is(err, errDown) {
+			return err
+		}
+		if err := q.Pause(ctx, outagePause); err != nil {
+			slog.Error("queue not paused", "error", err)
+		}
+		slog.Warn("postponed, because the provider is down", "id", m.ID)
+		return worker.Postpone(outagePause)
+	}
+}
