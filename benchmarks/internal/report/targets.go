@@ -60,6 +60,8 @@ var suites = map[string][]target{
 		versus("Receive beside 100,000 blocked, against none", cost(1.5), figure{"Crowd", "1-goroutine", "blocked", "sec/receive"}, "alone"),
 		versus("Receive beside 100,000 delayed, against none", cost(1.5), figure{"Crowd", "1-goroutine", "delayed", "sec/receive"}, "alone"),
 		versus("A group beside 1,000 goroutines in `WaitIdle`, against none", cost(2), figure{"WaitIdle", "1-group", "1000-waiters", "sec/payment"}, "alone"),
+		versus("A cycle with a 64-byte result, against a plain one", cost(2), cycle("Outcomes", "1-goroutine", "result"), "plain"),
+		versus("A cycle beside 10,000 callers in `Wait`, against none", cost(1.1), cycle("Outcomes", "1-goroutine", "waiters"), "plain"),
 		versus("Backlog of 1,000,000 against 100,000", cost(1.5), cycle("Backlog", "1-goroutine", "1M"), "100k"),
 		versus("10,000,000 remembered ids against 1,000,000", cost(1.5), cycle("Remembered", "1-goroutine", "10M"), "1M"),
 		versus("`Stats` of 1,000,000 payments against 1,000", cost(2), figure{"Stats", "1-goroutine", "1M", "sec/call"}, "1k"),
