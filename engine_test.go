@@ -3,6 +3,7 @@ package payq
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"testing"
@@ -135,6 +136,26 @@ func TestEveryShardGetsItsTurnWhateverTheSizeOfTheBatches(t *testing.T) {
 		}
 		// The goroutine may change its cursor once, if its stack grows.
 		assert.LessOrEqual(t, slices.Max(taken)-slices.Min(taken), 2*maxPerLockHold, "batches of %d took %v", size, taken)
+	}
+}
+
+func TestReceivesOfMixedSizesLeaveNothingOfAHigherPriorityBehind(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for _, shards := range []int{1, 4} {
+		const payments = 5000
+		q := withoutSweeper(t, Config{Shards: shards})
+		require.NoError(t, q.Submit(t.Context(), Payment{ID: "low", Amount: 1, Priority: PriorityLow}))
+		for i := range payments {
+			require.NoError(t, q.Submit(t.Context(), Payment{ID: fmt.Sprint("pay_", i), Amount: 1}))
+		}
+		for left := payments; left > 0; {
+			dst := make([]Message, min(1+random.IntN(1<<random.IntN(9)), left))
+			n, err := q.ReceiveBatch(t.Context(), dst)
+			require.NoError(t, err)
+			require.Equal(t, len(dst), n)
+			require.NotEqual(t, "low", dst[n-1].ID, "%d payments of a higher priority are ready", left)
+			left -= n
+		}
 	}
 }
 

@@ -120,7 +120,7 @@ func (q *Queue) changePause(next func(until, now instant) instant) error {
 	}
 	until := instant(q.pausedUntil.Load())
 	if changed := next(until, s.now()); changed != until {
-		s.logPause(changed) // first, so that a call that sees the pause waits for its sync
+		s.logPause(changed) // first, so that a Stats call that shows the pause waits for its sync
 		q.pauseUntil(changed)
 	}
 	return nil

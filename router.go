@@ -24,7 +24,8 @@ func (q *Queue) shardOf(id string) *shard {
 //
 // A shard's bit changes only under its mutex. It is set as soon as a payment becomes
 // ready, but is cleared only when a receiver comes and finds nothing. So a shard that
-// is refilled before its next turn writes nothing here.
+// is refilled before its next turn writes nothing here. On a nearly empty queue few
+// are, and most payments set and clear a bit, in a word that 64 shards share.
 type shardSet []struct {
 	bits atomic.Uint64
 	_    cpu.Pad
@@ -174,6 +175,9 @@ func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, mustStop 
 	deadline := now.Add(r.Visibility)
 	deadlineTime := s.q.clock.Time(deadline)
 	turn := uint8(min(max(len(r.dst), minTurn), maxPerLockHold))
+	// A larger batch may have used up this receiver's turn already. It must still get a
+	// payment, or its round would count the shard as empty.
+	s.turnTaken[rank] = min(s.turnTaken[rank], turn-1)
 	for ; s.turnTaken[rank] < turn && r.taken < len(r.dst) && s.ready.has(rank); s.turnTaken[rank]++ {
 		s.lease(s.ready.oldest(&s.slab, rank), r, deadline, deadlineTime)
 	}

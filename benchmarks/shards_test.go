@@ -5,6 +5,8 @@ import (
 	"errors"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/payq/payq"
 	"github.com/payq/payq/benchmarks/internal/load"
 )
@@ -25,6 +27,9 @@ func BenchmarkShards(b *testing.B) {
 		}
 	}
 	compare("no-backlog", func(b *testing.B, q load.Payq) load.Sample { return withoutBacklog.Run(b, q) })
+	parallel := withoutBacklog
+	parallel.Goroutines = 8
+	compare("no-backlog-8-goroutines", func(b *testing.B, q load.Payq) load.Sample { return parallel.Run(b, q) })
 	compare("empty", timeEmptyReceives)
 	compare("priorities", func(b *testing.B, q load.Payq) load.Sample {
 		q.HighPriorityEvery = 100
@@ -33,10 +38,15 @@ func BenchmarkShards(b *testing.B) {
 }
 
 // timeEmptyReceives times TryReceive on an empty queue, all of whose shards have held payments.
+// Every priority has been used, which is the worst case.
 func timeEmptyReceives(b *testing.B, q load.Payq) load.Sample {
 	defer load.MustClose(b, q)
 	load.FinishIDs(b, q, 20_000)
 	ctx, queue, n := context.Background(), q.Queue.(*payq.Queue), load.Size(million/2)
+	for _, priority := range []payq.Priority{payq.PriorityLow, payq.PriorityHigh} {
+		require.NoError(b, queue.Submit(ctx, payq.Payment{ID: priority.String(), Amount: load.Amount, Priority: priority}))
+		load.Drain(b, q, 1)
+	}
 	return load.Timed("receive", n, func() {
 		for range n {
 			if _, err := queue.TryReceive(ctx); !errors.Is(err, payq.ErrEmpty) {

@@ -52,6 +52,7 @@ var suites = map[string][]target{
 		versus("A service's load, against the release", speed(1.4), cycle("Service", "8-goroutines", "payq"), "release"),
 		versus("A repeated submit, against the release", speed(2), figure{"Repeat", "1-goroutine", "payq", "sec/submit"}, "release"),
 		versus("1,024 shards against 32: a cycle with no backlog", cost(2), cycle("Shards", "no-backlog", "1024"), "32"),
+		versus("The same on 8 goroutines", costOnly, cycle("Shards", "no-backlog-8-goroutines", "1024"), "32"),
 		versus("1,024 shards against 32: an empty `TryReceive`", cost(2), figure{"Shards", "empty", "1024", "sec/receive"}, "32"),
 		versus("1,024 shards against 32: a cycle with priorities", cost(2), cycle("Shards", "priorities", "1024"), "32"),
 
