@@ -48,7 +48,8 @@ func TestTheDefaultRunMeetsEveryFaultAndPasses(t *testing.T) {
 	report := pass(t)
 	assert.GreaterOrEqual(t, report.Ops, 100_000)
 	n := report.Counts
-	for _, count := range []int{n.Duplicates, n.Conflicts, n.Expiries, n.StaleAcks, n.Heartbeats, n.Nacks, n.DeadLetters, n.FromGroup, n.GroupCancels} {
+	for _, count := range []int{n.Duplicates, n.Conflicts, n.Expiries, n.StaleAcks, n.Heartbeats, n.Nacks, n.DeadLetters, n.FromGroup, n.GroupCancels,
+		n.Results, n.Waits, n.Pauses} {
 		assert.Positive(t, count, "%+v", n)
 	}
 	assert.Zero(t, n.Unknown)
@@ -108,6 +109,11 @@ func TestReusedIDsHoldAcrossKillsAndRounds(t *testing.T) {
 	report := pass(t, strings.Fields("-ops 6000 -kills 5 -retention 20ms -round 2000")...)
 	assert.Positive(t, report.Counts.Reused)
 	assert.Greater(t, report.Rounds, 1)
+}
+
+func TestResultsAndPausesHoldAcrossKills(t *testing.T) {
+	n := pass(t, strings.Fields("-ops 4000 -kills 5 -result-rate 0.8 -wait-rate 0.3 -pause-rate 0.5")...).Counts
+	assert.Positive(t, min(n.Results, n.Waits, n.Pauses), "%+v", n)
 }
 
 func TestATimedRunPasses(t *testing.T) {

@@ -200,6 +200,9 @@ func (h *handle) dispatch(ctx context.Context, req request, leases []payq.Messag
 		if isBatch {
 			return q.AckBatch(ctx, leases)
 		}
+		if e.HasResult {
+			return h.dispatchAddition(ctx, e, leases)
+		}
 		return q.Ack(ctx, e.ID, leases[0].Receipt)
 	case history.Extend:
 		return q.ChangeVisibility(ctx, e.ID, leases[0].Receipt, e.Duration)
@@ -221,12 +224,18 @@ func (h *handle) dispatch(ctx context.Context, req request, leases []payq.Messag
 		return err
 	case history.Lookup:
 		status, err := q.Lookup(ctx, e.ID)
-		e.State, e.Content, e.Priority = states[status.State], contentOf(status.Payment), int8(status.Priority)
-		e.Tag = tagOf(status.Payment)
+		recordStatus(e, status)
 		return err
+	case history.Wait, history.Pause, history.Resume:
+		return h.dispatchAddition(ctx, e, leases)
 	default:
 		return errors.New("not a call")
 	}
+}
+
+func recordStatus(e *history.Event, s payq.Status) {
+	e.State, e.Content, e.Priority, e.Tag = states[s.State], contentOf(s.Payment), int8(s.Priority), tagOf(s.Payment)
+	e.HasResult, e.Result, e.Deliveries = !s.FinishedAt.IsZero(), s.Result, int32(s.Deliveries)
 }
 
 var states = map[payq.State]history.State{
@@ -259,7 +268,10 @@ var (
 		history.Redrive:     badCommand,
 		history.Cancel:      badCommand,
 		history.CancelGroup: {{payq.ErrWrongState, history.WrongState}},
-		history.Lookup:      {{payq.ErrNotFound, history.NotFound}},
+		history.Wait: {
+			{payq.ErrNotFound, history.NotFound}, {context.DeadlineExceeded, history.Abandoned}, {context.Canceled, history.Abandoned},
+		},
+		history.Lookup: {{payq.ErrNotFound, history.NotFound}},
 	}
 )
 

@@ -51,8 +51,8 @@ func upTo(random *rand.Rand, limit time.Duration) time.Duration {
 	return time.Duration(random.Int64N(int64(limit) + 1))
 }
 
-// pause waits for d, and reports whether ctx is still live.
-func pause(ctx context.Context, d time.Duration) bool { return heartbeat.Sleep(ctx.Done(), d) }
+// sleep waits for d, and reports whether ctx is still live.
+func sleep(ctx context.Context, d time.Duration) bool { return heartbeat.Sleep(ctx.Done(), d) }
 
 // send makes one request, and records and returns the answer.
 func (c *client) send(ctx context.Context, req request) reply {
@@ -66,7 +66,7 @@ func (c *client) send(ctx context.Context, req request) reply {
 		e.Process, e.Client = int32(process), c.number
 		// A database may have leased a payment to a receive whose context ended, unless
 		// the queue was already drained.
-		if e.Outcome == history.Abandoned && c.target.Storage == Database && !c.drained.Load() {
+		if e.Outcome == history.Abandoned && e.Verb != history.Wait && c.target.Storage == Database && !c.drained.Load() {
 			e.Outcome = history.Unknown
 		}
 	}
@@ -84,7 +84,7 @@ func (c *client) callUntilAnswered(items ...history.Event) {
 	for {
 		items = c.send(context.Background(), request{Events: items}).Events
 		items = slices.DeleteFunc(items, func(e history.Event) bool { return e.Outcome != history.Unknown })
-		if len(items) == 0 || !pause(c.ctx, retryPause) {
+		if len(items) == 0 || !sleep(c.ctx, retryPause) {
 			return
 		}
 	}
@@ -93,7 +93,7 @@ func (c *client) callUntilAnswered(items ...history.Event) {
 // askUntilAnswered repeats a survey or a wait until it is answered, or ctx ends.
 func (c *client) askUntilAnswered(ctx context.Context, kind requestKind) reply {
 	for {
-		if rep := c.send(ctx, request{Kind: kind}); rep.Answered || !pause(ctx, retryPause) {
+		if rep := c.send(ctx, request{Kind: kind}); rep.Answered || !sleep(ctx, retryPause) {
 			return rep
 		}
 	}

@@ -21,6 +21,8 @@ type Config struct {
 
 	// For each submit.
 	DuplicateRate, ConflictRate, CancelRate float64
+	// These three need backend.Additions. They are for each ack, for each submit, and a share of the time.
+	ResultRate, WaitRate, PauseRate float64
 	// For each cancel.
 	CancelGroupRate float64
 	// For each receive.
@@ -85,6 +87,9 @@ func (c *Config) rates() []setting[float64] {
 		{"cancel-rate", &c.CancelRate, 0, 1, "share of submits followed by a cancel of a recent payment"},
 		{"cancel-group-rate", &c.CancelGroupRate, 0, 1, "share of cancels that cancel the payment's whole group, if it has one"},
 		{"from-group-rate", &c.FromGroupRate, 0, 1, "share of receives that ask for one group"},
+		{"result-rate", &c.ResultRate, 0, 1, "share of acks that store a result"},
+		{"wait-rate", &c.WaitRate, 0, 1, "share of submits followed by a wait for a payment's outcome"},
+		{"pause-rate", &c.PauseRate, 0, 1, "about this share of the time, the queue is paused"},
 		{"group-rate", &c.GroupRate, 0, 1, "share of payments that belong to a group"},
 		{"priority-rate", &c.PriorityRate, 0, 1, "share of payments with high or low priority"},
 		{"delay-rate", &c.DelayRate, 0, 1, "share of payments submitted with a delay"},

@@ -18,11 +18,18 @@ func (c *client) consume(ctx context.Context) {
 	for ctx.Err() == nil {
 		var acks []history.Event
 		for _, e := range c.receive(ctx) {
-			switch {
-			case e.Outcome == history.Unknown:
-				pause(ctx, retryPause)
-			case e.Outcome == history.OK && !c.actOutFault(e):
-				acks = append(acks, withReceipt(e, history.Ack, 0))
+			switch e.Outcome {
+			case history.Unknown:
+				sleep(ctx, retryPause)
+			case history.OK:
+				if c.actOutFault(e) {
+					continue
+				}
+				if ack := withReceipt(e, history.Ack, 0); c.chance(c.ResultRate) {
+					c.callUntilAnswered(c.withResult(ack))
+				} else {
+					acks = append(acks, ack)
+				}
 			}
 		}
 		if len(acks) > 0 {
@@ -106,7 +113,7 @@ func (c *client) callAt(at time.Duration, calls ...history.Event) {
 	delayed := &client{run: c.run, number: c.number}
 	c.consuming.Go(func() {
 		defer delayed.flush()
-		if pause(c.ctx, at-c.now()) {
+		if sleep(c.ctx, at-c.now()) {
 			for _, e := range calls {
 				delayed.callUntilAnswered(e)
 			}
@@ -122,6 +129,9 @@ func (c *client) heartbeat(delivery history.Event) {
 
 func (c *client) ackLate(delivery history.Event) {
 	lease, ack := delivery.Duration, withReceipt(delivery, history.Ack, 0)
+	if c.chance(c.ResultRate) {
+		ack = c.withResult(ack)
+	}
 	deadline := delivery.End + lease
 	switch c.random.IntN(6) {
 	case 0: // racing itself

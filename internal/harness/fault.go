@@ -35,11 +35,11 @@ func (c *client) injectFaults() {
 	for c.faultsPending.Load() && c.loading() {
 		switch {
 		case c.ops.Load() < plan.lastOps+minOpsPerFault:
-			pause(c.ctx, shortPause)
+			sleep(c.ctx, shortPause)
 		case plan.done == len(plan.order):
 			c.faultsPending.Store(false)
 		case c.shareDone() < float64(plan.done+1)/float64(len(plan.order)+1):
-			pause(c.ctx, shortPause)
+			sleep(c.ctx, shortPause)
 		default:
 			f := plan.order[plan.done]
 			if err := f.Inject(); err != nil {

@@ -11,7 +11,7 @@ import (
 func (c *client) produce() {
 	for c.loading() {
 		if c.target.Capacity == 0 && c.unfinished.Load() >= int64(c.Backlog) {
-			pause(c.ctx, shortPause)
+			sleep(c.ctx, shortPause)
 			continue
 		}
 		batch := make([]payq.Payment, c.batchSize())
@@ -20,6 +20,9 @@ func (c *client) produce() {
 		}
 		c.submit(batch)
 		for range batch {
+			if c.chance(c.WaitRate) {
+				c.waitInBackground(c.knownPayment().ID)
+			}
 			if c.chance(c.CancelRate) {
 				p := c.knownPayment()
 				c.cancel(p.ID, p.Group)
@@ -89,7 +92,7 @@ func (c *client) submit(batch []payq.Payment) {
 			again = append(again, batch[i])
 		}
 		batch = again
-		if len(batch) == 0 || !pause(c.ctx, wait) {
+		if len(batch) == 0 || !sleep(c.ctx, wait) {
 			return
 		}
 	}
@@ -103,7 +106,7 @@ func (c *client) operate() {
 		dead := c.listDeadLetters()
 		took := c.now() - began
 		c.resolve(dead)
-		pause(c.ctx, min(max(4*took, 2*shortPause), 5*retryPause))
+		sleep(c.ctx, min(max(4*took, 2*shortPause), 5*retryPause))
 	}
 }
 

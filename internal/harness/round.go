@@ -58,6 +58,7 @@ func (r *run) loadAndDrain() {
 		r.start(&load, (*client).produce)
 	}
 	r.start(&load, (*client).operate)
+	r.start(&load, (*client).pauseNowAndThen)
 	r.start(&load, (*client).injectFaults)
 	load.Wait()
 	r.lastRound = r.loadIsComplete()

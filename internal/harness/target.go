@@ -15,7 +15,7 @@ import (
 
 // Queue is the queue under test. The released postgres/stress returns its own queue
 // as one, so this type can't gain a method that the released postgres.Queue lacks.
-type Queue = backend.Queue
+type Queue = backend.Released
 
 // Storage is where a queue keeps its payments, which decides what it promises.
 type Storage string
@@ -68,8 +68,7 @@ type Target struct {
 }
 
 // A Fault is a failure caused from outside the queue, such as a cut connection.
-// Faults and kills come one at a
-// time, in a seeded order, spread evenly over the run.
+// Faults and kills come one at a time, in a seeded order, spread evenly over the run.
 type Fault struct {
 	Name   string // a plural, for the report
 	Times  int

@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/payq/payq/internal/history"
 )
 
 // String gives the report for a person to read.
@@ -29,7 +31,8 @@ func (r *Report) String() string {
 		n.Accepted, n.Completed, n.Canceled, n.Dead, n.Blocked)
 	row("submits", "# duplicates, # conflicts, # refused as full, # forgotten ids reused", n.Duplicates, n.Conflicts, n.Full, n.Reused)
 	row("leases", "# deliveries, # expiries, # stale acks, # heartbeats", n.Deliveries, n.Expiries, n.StaleAcks, n.Heartbeats)
-	row("groups", "# deliveries from a named group, # groups canceled", n.FromGroup, n.GroupCancels)
+	row("other", "# taken from a group, # groups canceled, # results read, # waits, # pauses",
+		n.FromGroup, n.GroupCancels, n.Results, n.Waits, n.Pauses)
 	row("failures", "# nacks, # dead letters, # redrives", n.Nacks, n.DeadLetters, n.Redrives)
 	if len(r.Injected) > 0 || n.Unknown > 0 {
 		var harm string
@@ -42,6 +45,9 @@ func (r *Report) String() string {
 	const columns = "%-12s %10s %9s %9s %9s\n"
 	fmt.Fprintf(&b, "\n"+columns, "verb", "calls", "p50", "p99", "p99.9")
 	for _, l := range r.Latencies {
+		if l.Verb == history.Pause.String() || l.Verb == history.Resume.String() {
+			continue // too few calls for percentiles
+		}
 		fmt.Fprintf(&b, columns, l.Verb, withCommas(l.Calls), l.P50, l.P99, l.P999)
 	}
 	for _, v := range r.Violations {

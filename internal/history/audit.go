@@ -1,7 +1,5 @@
 package history
 
-import "slices"
-
 func (p *payment) endedAs(s State) bool { return p.audit != nil && p.audit.State == s }
 
 // endState returns the state that p ended in, or 0 if nothing shows it. If either an
@@ -11,7 +9,7 @@ func (p *payment) endState() State {
 	case p.audit != nil:
 		return p.audit.State
 	case p.finishBy != never:
-		return p.endStates[0]
+		return p.endings[0].state
 	}
 	return 0
 }
@@ -43,24 +41,12 @@ func (c *checker) checkAudit() {
 func (c *checker) checkUnfinished(p *payment) {
 	switch state := p.audit.State; {
 	case p.finishBy != never:
-		c.report(FinishedOnce, p.id, "the payment was %s, and is now %s", p.endStates[0], state)
+		c.report(FinishedOnce, p.id, "the payment was %s, and is now %s", p.endings[0].state, state)
 	case state == Dead:
 		if !c.mayBeDead(p) {
 			c.report(DeadLetters, p.id, "the payment is dead, without a rejection or a last delivery")
 		}
 	case state != Blocked || p.accept.Group == "":
 		c.report(NothingLeft, p.id, "the payment is still %s after the drain", state)
-	}
-}
-
-// checkFinalState checks a lookup that found its id finished against the payments
-// that the id can have stood for.
-func (c *checker) checkFinalState(candidates []*payment, lookup *Event) {
-	switch last := candidates[len(candidates)-1]; {
-	case slices.ContainsFunc(candidates, func(p *payment) bool { return slices.Contains(p.endStates, lookup.State) }):
-	case len(last.finishers) == 1 && last.finishers[0].finishedItsPayment():
-		c.report(FinishedOnce, last.id, "the payment was %s, and is now %s", last.endStates[0], lookup.State)
-	default:
-		c.report(NothingLost, last.id, "the payment is %s, and no call made it so", lookup.State)
 	}
 }

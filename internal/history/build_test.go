@@ -49,6 +49,18 @@ func cancelGroup(at int, count int32) builder {
 	return call(at, CancelGroup, "").in("g").with(func(e *Event) { e.Count = count })
 }
 
+func wait(at int, id string, state State) builder {
+	return found(id, state).with(func(e *Event) { e.Verb, e.Start = Wait, time.Duration(at)*ms }).until(at + 1)
+}
+
+func pause(at, length int) builder { return call(at, Pause, "").lasting(length) }
+
+// result gives an ack a result, or a status the record of a first delivery.
+func (b builder) result(text string) builder {
+	b.HasResult, b.Result, b.Deliveries = true, text, 1
+	return b
+}
+
 func restart(at int) builder { return call(at, Restart, "").until(at) }
 
 func (b builder) gets(o Outcome) builder      { b.Outcome = o; return b }

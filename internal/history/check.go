@@ -29,6 +29,9 @@ const (
 	GroupFilter    Property = "group-filter"    // a receive from a group takes that group's ready head, and nothing else
 	DelayKept      Property = "delay-kept"      // nothing is delivered before it is due
 	PriorityKept   Property = "priority-kept"   // no receive overlooks a ready payment of higher priority
+	PauseKept      Property = "pause-kept"      // nothing is leased during a pause
+	ResultKept     Property = "result-kept"     // a finished payment shows the result of its ack, and no other
+	WaitEnds       Property = "wait-ends"       // a wait returns only a payment that is finished or dead
 	DeadLetters    Property = "dead-letters"    // deliveries are counted, and a payment dies exactly when it should
 	ExactCapacity  Property = "exact-capacity"  // the queue is full at its capacity, no sooner and no later
 	NothingLost    Property = "nothing-lost"    // an accepted payment ends as its calls say
@@ -59,6 +62,9 @@ type Counts struct {
 	DeadLetters  int `json:"dead_letters"` // deaths, of which a redriven payment can have several
 	Redrives     int `json:"redrives"`
 	GroupCancels int `json:"group_cancels"` // those that canceled something
+	Results      int `json:"results"`       // answers of lookups and waits that showed one
+	Waits        int `json:"waits"`         // those that returned a payment
+	Pauses       int `json:"pauses"`
 	Unknown      int `json:"unknown"`
 	Completed    int `json:"completed"`
 	Canceled     int `json:"canceled"`
@@ -99,6 +105,9 @@ type checker struct {
 	groupCancels map[string][]*Event // by group, in order of their start
 	generations  map[string]uint64   // the highest so far, by group
 
+	pauses                    []*Event // and resumes
+	surelyPaused, maybePaused spanIndex
+
 	// Spans in which a payment was certainly ready.
 	readyByPriority map[int8]*spanIndex
 	readyByGroup    map[string]*spanIndex
@@ -119,6 +128,7 @@ func check(h *History) *checker {
 	}
 	for _, p := range c.payments {
 		c.checkDeliveryCounts(p)
+		c.checkUnfinishedWaits(p)
 	}
 	c.Counts.Accepted = len(c.payments)
 	c.checkGroups()
@@ -180,11 +190,13 @@ func (c *checker) index() {
 			uses = append(uses, e)
 		case CancelGroup:
 			c.groupCancels[e.Group] = append(c.groupCancels[e.Group], e)
+		case Pause, Resume:
+			c.pauses = append(c.pauses, e)
 		case Lookup:
 			if e.Outcome != Unknown {
 				c.record(e.ID).lookup = e
 			}
-		case Submit, Redrive, Cancel:
+		case Submit, Redrive, Cancel, Wait:
 			r := c.record(e.ID)
 			if e.Verb == Submit && e.mayHaveWorked() {
 				p := &payment{id: e.ID, accept: e, position: i, confirmed: e.Outcome == OK, acceptedBy: c.latestEffect(e)}
@@ -225,6 +237,9 @@ func (c *checker) indexReceive(e *Event, issued map[string]*lease) {
 }
 
 func (c *checker) count(e *Event) {
+	if e.HasResult && e.Verb != Ack {
+		c.Counts.Results++
+	}
 	switch {
 	case e.Outcome == Unknown:
 		c.Counts.Unknown++
@@ -247,6 +262,10 @@ func (c *checker) count(e *Event) {
 		c.Counts.GroupCancels++
 	case e.Verb == Extend && e.Duration > 0:
 		c.Counts.Heartbeats++
+	case e.Verb == Pause:
+		c.Counts.Pauses++
+	case e.Verb == Wait:
+		c.Counts.Waits++
 	case e.Verb == Nack:
 		c.Counts.Nacks++
 	case e.Verb == Redrive:

@@ -32,13 +32,16 @@ const (
 	Redrive
 	Cancel
 	CancelGroup
+	Wait
+	Pause
+	Resume
 	Lookup
 	Restart
 )
 
 func (v Verb) String() string {
 	return name(v, "submit", "receive", "try-receive", "ack", "extend", "nack", "postpone",
-		"reject", "redrive", "cancel", "cancel-group", "lookup", "restart")
+		"reject", "redrive", "cancel", "cancel-group", "wait", "pause", "resume", "lookup", "restart")
 }
 
 // Outcome is the answer to a call.
@@ -53,7 +56,7 @@ const (
 	Full
 	Skipped
 	Empty
-	Abandoned // a receive whose caller stopped waiting
+	Abandoned // a receive or a wait whose caller stopped waiting
 	Stale
 	NotFound
 	WrongState
@@ -64,7 +67,7 @@ func (o Outcome) String() string {
 		"abandoned", "stale", "not-found", "wrong-state")
 }
 
-// State is where the audit found a payment.
+// State is where the audit or a wait found a payment.
 type State uint8
 
 // The states.
@@ -104,8 +107,9 @@ type Event struct {
 	Content                  // sent by a submit, or returned by a receive or lookup. A CancelGroup has only a Group
 	From       string        // the group that a receive asked for, if any
 	Receipt    string        // returned by a receive, or presented
+	Result     string        // sent by an ack, or returned by a lookup or wait
 	Generation uint64        // of a received receipt
-	Duration   time.Duration // a lease's length, or a delay
+	Duration   time.Duration // the length of a lease, delay or pause
 	Deadline   time.Duration // what a receive said of its lease; 0 if nothing
 
 	Process, Client int32 // who called
@@ -123,6 +127,7 @@ type Event struct {
 	State       State
 	Priority    int8
 	Redelivered bool
+	HasResult   bool // the ack was an AckResult, or the status has the record that one leaves
 }
 
 // String gives the event as one line of a report.
@@ -155,6 +160,9 @@ func (e *Event) String() string {
 	field(&b, "delivery", e.Deliveries)
 	field(&b, "generation", e.Generation)
 	field(&b, "receipt", e.Receipt)
+	if e.HasResult || e.Result != "" {
+		fmt.Fprintf(&b, " result=%q", e.Result)
+	}
 	return b.String()
 }
 
@@ -171,9 +179,9 @@ func (e *Event) mayHaveWorked() bool { return e.Outcome == OK || e.Outcome == Un
 // finishedItsPayment reports whether e, an ack or a cancel, is known to have finished one particular payment.
 func (e *Event) finishedItsPayment() bool { return e.Outcome == OK && e.Verb != CancelGroup }
 
-// showsUnfinished reports whether e, a lookup, found a payment that is not finished.
+// showsUnfinished reports whether e is a lookup or a wait that found a payment that is not finished.
 func (e *Event) showsUnfinished() bool {
-	return e.Outcome == OK && e.State != Completed && e.State != Canceled
+	return e.Outcome == OK && e.State != 0 && e.State != Completed && e.State != Canceled
 }
 
 // showsKnownID reports whether the answer to e could only be given for an id that the queue knows.
@@ -208,18 +216,23 @@ type History struct {
 }
 
 // Of returns the events of the given ids in order of their start, with the restarts
-// and the cancels of their groups that came after the first.
+// and the cancels of their groups that came after the first, and the pauses around them.
 func (h *History) Of(ids ...string) []*Event {
 	var events []*Event
-	groups, first := map[string]bool{}, never
+	groups, first, last := map[string]bool{}, never, -never
 	for i := range h.Events {
 		if e := &h.Events[i]; e.ID != "" && slices.Contains(ids, e.ID) {
 			events = append(events, e)
 			groups[e.Group], first = true, min(first, e.Start)
+			if e.Verb != Lookup {
+				last = max(last, e.End)
+			}
 		}
 	}
 	for i := range h.Events {
-		if e := &h.Events[i]; e.End >= first && (e.Verb == Restart || e.Verb == CancelGroup && groups[e.Group]) {
+		switch e := &h.Events[i]; {
+		case e.End+e.Duration < first:
+		case e.Verb == Restart, e.Verb == CancelGroup && groups[e.Group], (e.Verb == Pause || e.Verb == Resume) && e.Start <= last:
 			events = append(events, e)
 		}
 	}

@@ -11,7 +11,7 @@ type idRecord struct {
 	id       string
 	payments []*payment // those from earlier rounds, and one for each submit that may have worked
 	leases   []*lease
-	answers  []*Event // refused submits, redrives and cancels
+	answers  []*Event // refused submits, redrives, cancels and waits
 	lookup   *Event   // the audit
 }
 
@@ -28,6 +28,10 @@ func (c *checker) assignToPayments(r *idRecord) {
 		if e.Verb == Cancel && e.Outcome == OK {
 			if p := c.identify(r, e); p != nil {
 				p.cancels = append(p.cancels, e)
+			}
+		} else if e.showsUnfinished() {
+			if p := c.identify(r, e); p != nil {
+				p.waits = append(p.waits, e)
 			}
 		}
 	}
@@ -55,7 +59,7 @@ func (r *idRecord) where(keep func(*payment) bool) []*payment {
 // not which payment it stood for.
 func (r *idRecord) untaggedAnswers() []*Event {
 	answers := slices.DeleteFunc(slices.Clone(r.answers), func(e *Event) bool {
-		return e.Outcome == Unknown || e.Verb == Cancel && e.Outcome == OK
+		return e.Outcome == Unknown || e.Outcome == Abandoned || e.Verb == Cancel && e.Outcome == OK || e.showsUnfinished()
 	})
 	if r.lookup != nil && !r.lookup.showsUnfinished() {
 		answers = append(answers, r.lookup)
@@ -152,8 +156,8 @@ func (c *checker) checkKnown(r *idRecord, e *Event) {
 		c.report(AcceptedOnce, r.id, "the queue knew the id before the submit that it accepted: %v", e)
 	case len(known) == 0:
 		c.report(Forgotten, r.id, "the id was still known two retentions after its payment finished: %v", e)
-	case e.Verb == Lookup:
-		c.checkFinalState(known, e)
+	case e.Verb == Lookup, e.Verb == Wait:
+		c.checkFinishedStatus(known, e)
 	case slices.ContainsFunc(known, func(p *payment) bool { return p.explains(e) }):
 	case e.Outcome == Duplicate:
 		c.report(AcceptedOnce, r.id, "a different payment under the same id was called a duplicate: %v", e)

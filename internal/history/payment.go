@@ -22,14 +22,15 @@ type payment struct {
 	leases   []*lease // by generation, once checkLeases has run
 	cancels  []*Event // the cancel that succeeded, and each cancel of its id or group that may have
 	redrives []*Event
-	audit    *Event // the lookup that found it unfinished, if one did
+	waits    []*Event // those that returned it unfinished
+	audit    *Event   // the lookup that found it unfinished, if one did
 
 	// checkFinish sets the rest. The payment was finished between these instants.
 	// finishFrom is never if it can't have been, and finishBy is never unless it
 	// certainly was.
 	finishFrom, finishBy time.Duration
 	finishers            []*Event // the calls of which one finished it, if any did
-	endStates            []State  // the states that those calls would leave it in
+	endings              []ending // one for each of those calls
 }
 
 func (p *payment) confirmBy(t time.Duration) { p.confirmed, p.acceptedBy = true, min(p.acceptedBy, t) }
@@ -86,7 +87,7 @@ func (c *checker) checkFinish(r *idRecord, p *payment) {
 		c.boundFinish(p, r.lookup, emptiedBy)
 	}
 	for _, e := range p.finishers {
-		p.endStates = append(p.endStates, finishedBy(e))
+		p.endings = append(p.endings, p.endingBy(e))
 	}
 	if emptiedBy != nil {
 		c.checkNotSpared(p, emptiedBy)
@@ -123,11 +124,4 @@ func (c *checker) checkNothingFollows(p *payment, finish *Event) {
 			c.report(ExclusiveLease, p.id, "the payment was canceled under a live lease")
 		}
 	}
-}
-
-func finishedBy(e *Event) State {
-	if e.Verb == Ack {
-		return Completed
-	}
-	return Canceled
 }

@@ -86,9 +86,13 @@ func (c *checker) checkReceives() {
 		ready.build()
 	}
 	for _, e := range c.receives {
-		if e.From != "" {
-			c.checkFromGroup(e)
+		if e.From != "" && e.Outcome == OK && e.Group != e.From {
+			c.report(GroupFilter, e.ID, "a receive from group %s took a payment from outside it", e.From)
 		}
+	}
+	c.checkPauses()
+	for _, e := range c.receives {
+		c.checkEmptyGroup(e)
 	}
 	for _, priority := range slices.Sorted(maps.Keys(c.readyByPriority)) {
 		c.checkPriority(priority)
@@ -103,10 +107,7 @@ func readyThroughout(ready *spanIndex, e *Event) *payment {
 	return nil
 }
 
-func (c *checker) checkFromGroup(e *Event) {
-	if e.Outcome == OK && e.Group != e.From {
-		c.report(GroupFilter, e.ID, "a receive from group %s took a payment from outside it", e.From)
-	}
+func (c *checker) checkEmptyGroup(e *Event) {
 	if ready := c.readyByGroup[e.From]; ready != nil && e.Outcome == Empty {
 		if head := readyThroughout(ready, e); head != nil {
 			c.report(GroupFilter, head.id, "the group's head was ready throughout this call: %v", e)

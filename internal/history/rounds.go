@@ -41,6 +41,6 @@ func (p *payment) summary() payment {
 	accept := *p.accept
 	return payment{
 		id: p.id, accept: &accept, confirmed: p.confirmed, acceptedBy: p.acceptedBy, fromEarlierRound: true,
-		finishFrom: p.finishFrom, finishBy: p.finishBy, endStates: p.endStates,
+		finishFrom: p.finishFrom, finishBy: p.finishBy, endings: p.endings,
 	}
 }
