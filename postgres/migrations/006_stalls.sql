@@ -71,6 +71,53 @@ EXCEPTION WHEN lock_not_available THEN
     NULL;
 END $$;
 
+CREATE OR REPLACE FUNCTION payq_take(_queue bigint, _limit bigint, _group text, _lease_us bigint, _owner text,
+    _max_deliveries bigint, _token bytea, _floors timestamptz[])
+RETURNS TABLE (seq bigint, id text, amount bigint, currency text, grp text, priority smallint, delay_ns bigint,
+    body bytea, headers bytea, deliveries bigint,
+    generation bigint, lapsed boolean, redelivered boolean, submitted_at timestamptz)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now    timestamptz;
+    _places tid[];
+    _lapsed boolean[];
+    _seen   boolean[];
+BEGIN
+    _now := clock_timestamp() FROM pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
+    IF _group = '' THEN
+        -- Rows are locked as the outer LIMIT asks for them, and this statement runs once.
+        SELECT array_agg(due.ctid), array_agg(due.lapsed), array_agg(due.seen) INTO _places, _lapsed, _seen
+        FROM (
+            SELECT due.* FROM generate_series(1, -1, -1) lane, LATERAL (
+                SELECT p.ctid, p.token IS NOT NULL AS lapsed, p.turn <> p.seq AS seen FROM payq_payments p
+                WHERE p.queue = _queue AND p.priority = lane AND p.phase IN ('waiting', 'leased')
+                    AND p.due_at BETWEEN coalesce(_floors[lane + 2], '-infinity') AND _now
+                ORDER BY p.due_at, p.turn LIMIT _limit FOR UPDATE SKIP LOCKED) due
+            LIMIT _limit) due;
+    ELSE
+        -- The CASE keeps the planner from payq_payments_due.
+        SELECT ARRAY[p.ctid], ARRAY[p.token IS NOT NULL], ARRAY[p.turn <> p.seq] INTO _places, _lapsed, _seen
+        FROM payq_payments p
+        WHERE p.queue = _queue AND p.seq = (SELECT g.head FROM payq_groups g WHERE g.queue = _queue AND g.grp = _group)
+            AND CASE WHEN p.phase IN ('waiting', 'leased') THEN p.due_at <= _now END
+        FOR UPDATE OF p SKIP LOCKED;
+    END IF;
+    IF _places IS NULL THEN
+        RETURN;
+    END IF;
+
+    _now := clock_timestamp();
+    RETURN QUERY
+    UPDATE payq_payments p SET
+        phase = CASE WHEN _max_deliveries BETWEEN 1 AND p.deliveries + 1 THEN 'last_lease' ELSE 'leased' END,
+        due_at = _now + _lease_us * interval '1 microsecond',
+        deliveries = p.deliveries + 1, turn = nextval('payq_seq'), token = _token, owner = _owner,
+        reason = CASE WHEN due.lapsed THEN 'lease expired' ELSE p.reason END
+    FROM unnest(_places, _lapsed, _seen) due (place, lapsed, seen) WHERE p.ctid = due.place
+    RETURNING p.seq, p.id, p.amount, p.currency, p.grp, p.priority, p.delay_ns, p.body, p.headers, p.deliveries,
+        p.turn, due.lapsed, due.seen, p.submitted_at;
+END $$;
+
 CREATE OR REPLACE FUNCTION payq_expire(_queue bigint, _after bigint, _last bigint, _limit bigint,
     OUT expired bigint, OUT died bigint, OUT resume bigint) LANGUAGE plpgsql AS $$
 DECLARE
@@ -105,16 +152,39 @@ DECLARE
     _now    timestamptz := clock_timestamp();
     _groups text[];
     _places tid[];
+    _live   bigint;
 BEGIN
+    advanced := false;
     -- A first look takes no lock, so that a stale receipt waits for nobody.
-    SELECT array_agg(live.n), array_agg(live.grp) FILTER (WHERE live.grp <> '') INTO acked, _groups
+    SELECT array_agg(live.n), array_agg(live.ctid), array_agg(live.grp) FILTER (WHERE live.grp <> '')
+    INTO acked, _places, _groups
     FROM (
-        SELECT DISTINCT ON (r.seq) r.n, p.grp
+        SELECT DISTINCT ON (r.seq) r.n, p.*
         FROM unnest(_ids, _seqs, _generations, _tokens) WITH ORDINALITY r (id, seq, generation, token, n), LATERAL (
-            SELECT grp FROM payq_payments
+            SELECT ctid, grp FROM payq_payments
             WHERE queue = _queue AND seq = r.seq AND id = r.id AND turn = r.generation AND token = r.token AND due_at > _now
             OFFSET 0) p
         ORDER BY r.seq, r.n) live;
+
+    -- In the usual case the DELETE serves as the payments' lock, which saves a WAL record
+    -- for each. If a lease has changed or run out since the first look, it is undone.
+    IF acked IS NOT NULL AND _groups IS NULL AND _retention_us = 0 THEN
+        BEGIN
+            WITH gone AS (
+                DELETE FROM payq_payments p USING unnest(acked, _places) item (n, place) WHERE p.ctid = item.place
+                RETURNING p.turn = _generations[item.n] AND p.token IS NOT NULL AND p.due_at > clock_timestamp() AS live
+            )
+            INSERT INTO payq_tallies (queue, finished) SELECT _queue, count(*) FROM gone WHERE live
+            RETURNING finished INTO _live;
+            IF _live < cardinality(acked) THEN
+                RAISE SQLSTATE 'PQ001';
+            END IF;
+            acked := ARRAY(SELECT unnest(acked) ORDER BY 1);
+            RETURN;
+        EXCEPTION WHEN SQLSTATE 'PQ001' THEN
+            NULL;
+        END;
+    END IF;
 
     IF _groups IS NOT NULL THEN
         PERFORM FROM (SELECT name FROM unnest(_groups) name ORDER BY name COLLATE "C") wanted,
@@ -129,7 +199,6 @@ BEGIN
     SELECT array_agg(n), array_agg(place), array_agg(grp) INTO acked, _places, _groups
     FROM (SELECT locked.* FROM locked, clock WHERE due_at > clock.now ORDER BY n) live;
 
-    advanced := false;
     IF acked IS NOT NULL THEN
         PERFORM payq_finish(_queue, _places, false, _retention_us);
     ELSE

@@ -56,15 +56,12 @@ BEGIN
 
     _now := clock_timestamp();
     RETURN QUERY
-    WITH due AS MATERIALIZED (
-        SELECT *, nextval('payq_seq') AS turn FROM unnest(_places, _lapsed, _seen) due (place, lapsed, seen)
-    )
     UPDATE payq_payments p SET
         phase = CASE WHEN _max_deliveries BETWEEN 1 AND p.deliveries + 1 THEN 'last_lease' ELSE 'leased' END,
         due_at = _now + _lease_us * interval '1 microsecond',
-        deliveries = p.deliveries + 1, turn = due.turn, token = _token, owner = _owner,
+        deliveries = p.deliveries + 1, turn = nextval('payq_seq'), token = _token, owner = _owner,
         reason = CASE WHEN due.lapsed THEN 'lease expired' ELSE p.reason END
-    FROM due WHERE p.ctid = due.place
+    FROM unnest(_places, _lapsed, _seen) due (place, lapsed, seen) WHERE p.ctid = due.place
     RETURNING p.seq, p.id, p.amount, p.currency, p.grp, p.priority, p.delay_ns, p.body, p.headers, p.deliveries,
         p.turn, due.lapsed, due.seen, p.submitted_at;
 END $$;

@@ -45,16 +45,39 @@ DECLARE
     _now    timestamptz := clock_timestamp();
     _groups text[];
     _places tid[];
+    _live   bigint;
 BEGIN
+    advanced := false;
     -- A first look takes no lock, so that a stale receipt waits for nobody.
-    SELECT array_agg(live.n), array_agg(live.grp) FILTER (WHERE live.grp <> '') INTO acked, _groups
+    SELECT array_agg(live.n), array_agg(live.ctid), array_agg(live.grp) FILTER (WHERE live.grp <> '')
+    INTO acked, _places, _groups
     FROM (
-        SELECT DISTINCT ON (r.seq) r.n, p.grp
+        SELECT DISTINCT ON (r.seq) r.n, p.*
         FROM unnest(_ids, _seqs, _generations, _tokens) WITH ORDINALITY r (id, seq, generation, token, n), LATERAL (
-            SELECT grp FROM payq_payments
+            SELECT ctid, grp FROM payq_payments
             WHERE queue = _queue AND seq = r.seq AND id = r.id AND turn = r.generation AND token = r.token AND due_at > _now
             OFFSET 0) p
         ORDER BY r.seq, r.n) live;
+
+    -- In the usual case the DELETE serves as the payments' lock, which saves a WAL record
+    -- for each. If a lease has changed or run out since the first look, it is undone.
+    IF acked IS NOT NULL AND _groups IS NULL AND _retention_us = 0 THEN
+        BEGIN
+            WITH gone AS (
+                DELETE FROM payq_payments p USING unnest(acked, _places) item (n, place) WHERE p.ctid = item.place
+                RETURNING p.turn = _generations[item.n] AND p.token IS NOT NULL AND p.due_at > clock_timestamp() AS live
+            )
+            INSERT INTO payq_tallies (queue, finished) SELECT _queue, count(*) FROM gone WHERE live
+            RETURNING finished INTO _live;
+            IF _live < cardinality(acked) THEN
+                RAISE SQLSTATE 'PQ001';
+            END IF;
+            acked := ARRAY(SELECT unnest(acked) ORDER BY 1);
+            RETURN;
+        EXCEPTION WHEN SQLSTATE 'PQ001' THEN
+            NULL;
+        END;
+    END IF;
 
     IF _groups IS NOT NULL THEN
         PERFORM FROM (SELECT name FROM unnest(_groups) name ORDER BY name COLLATE "C") wanted,
@@ -69,7 +92,6 @@ BEGIN
     SELECT array_agg(n), array_agg(place), array_agg(grp) INTO acked, _places, _groups
     FROM (SELECT locked.* FROM locked, clock WHERE due_at > clock.now ORDER BY n) live;
 
-    advanced := false;
     IF acked IS NOT NULL THEN
         PERFORM payq_finish(_queue, _places, false, _retention_us);
     ELSE
