@@ -134,7 +134,7 @@ func oidOf(arg any) uint32 {
 		return pgtype.TextArrayOID
 	case [][]byte:
 		return pgtype.ByteaArrayOID
-	case []time.Time:
+	case []time.Time, []pgtype.Timestamptz:
 		return pgtype.TimestamptzArrayOID
 	}
 	panic(fmt.Sprintf("payq: no PostgreSQL type is listed for %T", arg))

@@ -3,6 +3,9 @@ package postgres
 import (
 	"encoding/binary"
 	"errors"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/payq/payq"
 )
@@ -13,6 +16,15 @@ func paymentColumns(seq *int64, p *payq.Payment, deliveries *int, rest ...any) [
 		seq, &p.ID, &p.Amount, &p.Currency, &p.Group, (*int8)(&p.Priority), (*int64)(&p.Delay),
 		(*storedBytes)(&p.Body), (*storedHeaders)(&p.Headers), deliveries,
 	}, rest...)
+}
+
+// storedTime reads a timestamptz column, and leaves the zero time for NULL.
+type storedTime time.Time
+
+// ScanTimestamptz implements pgtype.TimestamptzScanner.
+func (t *storedTime) ScanTimestamptz(v pgtype.Timestamptz) error {
+	*t = storedTime(v.Time)
+	return nil
 }
 
 // storedBytes reads a bytea column into a string.

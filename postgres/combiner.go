@@ -108,7 +108,7 @@ func (c *combiner[K, R]) startRound(key K) {
 			c.startRound(key)
 		})
 		c.round(key, served)
-		if overdue.Stop() {
+		if inTime := overdue.Stop(); inTime {
 			c.startRound(key)
 		}
 	})
@@ -144,7 +144,8 @@ func (c *combiner[K, R]) round(key K, served chan<- struct{}) {
 			connected = true
 			close(served)
 			c.gather(key)
-			if tickets = c.claim(key); len(tickets) == 0 {
+			tickets = c.claim(key)
+			if len(tickets) == 0 {
 				return nil
 			}
 			requests = make([]R, len(tickets))
@@ -159,19 +160,24 @@ func (c *combiner[K, R]) round(key K, served chan<- struct{}) {
 		close(served)
 	}
 	for i, t := range tickets {
-		if t.err = err; err == nil {
+		t.err = err
+		if err == nil {
 			t.request = requests[i]
 		}
 		close(t.done)
 	}
 }
 
-// gather yields the processor for as long as that brings more requests.
-// The callers that a round has
-// just answered are runnable, and would otherwise miss the next by microseconds.
+// gather yields the processor for as long as that brings more requests. The callers that
+// a round has just answered are runnable, and would otherwise miss the next by microseconds.
 func (c *combiner[K, R]) gather(key K) {
-	for before, now := -1, c.waiting(key); now > before && now < maxRoundSize; before, now = now, c.waiting(key) {
+	for before := c.waiting(key); before < maxRoundSize; {
 		runtime.Gosched()
+		now := c.waiting(key)
+		if now <= before {
+			return
+		}
+		before = now
 	}
 }
 

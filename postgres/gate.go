@@ -47,8 +47,10 @@ func (g *gate) admitCall(ctx context.Context, wait lockWait, try func(lockWait) 
 	placed := g.placeCall(alreadyOver)
 	for tries := 1; !placed; tries++ {
 		again := tries > 1
-		if again && !g.retries.acquire(ctx.Done()) {
-			return ctx.Err()
+		if again {
+			if acquired := g.retries.acquire(ctx.Done()); !acquired {
+				return ctx.Err()
+			}
 		}
 		err := try(waitBriefly)
 		if again {

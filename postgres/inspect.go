@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/heartbeat"
@@ -24,7 +23,7 @@ const (
 	longestIdlePause = 50 * time.Millisecond
 )
 
-// statusRow is a payq_status.
+// statusRow is a payq_status_v6.
 type statusRow struct {
 	payq.Status
 	seq    int64
@@ -33,13 +32,12 @@ type statusRow struct {
 
 func (s *statusRow) scan(row pgx.Rows) error {
 	var state string
-	var submittedAt, visibleAt, diedAt pgtype.Timestamptz // null leaves the zero time
-	err := row.Scan(paymentColumns(&s.seq, &s.Payment, &s.Deliveries,
-		&state, &s.lapsed, &s.Delivered, &submittedAt, &visibleAt, &diedAt, &s.Owner, (*storedBytes)(&s.Reason))...)
+	err := row.Scan(paymentColumns(&s.seq, &s.Payment, &s.Deliveries, &state, &s.lapsed, &s.Delivered,
+		(*storedTime)(&s.SubmittedAt), (*storedTime)(&s.VisibleAt), (*storedTime)(&s.DiedAt), &s.Owner, (*storedBytes)(&s.Reason),
+		(*storedTime)(&s.NotBefore), (*storedBytes)(&s.Result), (*storedTime)(&s.FinishedAt))...)
 	if err != nil {
 		return err
 	}
-	s.SubmittedAt, s.VisibleAt, s.DiedAt = submittedAt.Time, visibleAt.Time, diedAt.Time
 	return s.State.UnmarshalText([]byte(state))
 }
 
@@ -48,7 +46,7 @@ func isUnfinished(s payq.State) bool { return s >= payq.StateReady && s <= payq.
 // Lookup returns a payment's status, with its times on the server's clock. An
 // unknown id gets [payq.ErrNotFound].
 func (q *Queue) Lookup(ctx context.Context, id string) (payq.Status, error) {
-	return q.status(ctx, "payq_lookup", id)
+	return q.status(ctx, "payq_lookup_v6", id)
 }
 
 // status calls a function that returns the status in which it found a payment.
@@ -72,47 +70,69 @@ func (q *Queue) status(ctx context.Context, function, id string, more ...any) (p
 // them. It yields exactly once each that stays in that state throughout, and holds no
 // connection while it yields. An error is the last thing that it yields.
 func (q *Queue) List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error] {
+	var invalid error
+	if !isUnfinished(state) {
+		invalid = spec.Invalid(fmt.Sprintf("State is %v, and List needs an unfinished one", state))
+	}
+	return q.list(ctx, invalid, func(left seqRange) ([]statusRow, error) {
+		if left.after == 0 { // a lapsed lease decides which state its payment is listed under
+			if err := q.expire(ctx, left); err != nil {
+				return nil, err
+			}
+		}
+		return q.statuses(ctx, q.db.run, "payq_list_v6", state.String(), left.after, left.last, listPage)
+	})
+}
+
+// ListGroup yields a group's unfinished payments in order, head first, at a cost that
+// follows the group's size and not the queue's. Otherwise it is as [Queue.List].
+func (q *Queue) ListGroup(ctx context.Context, group string) iter.Seq2[payq.Status, error] {
+	return q.list(ctx, spec.CheckName("Group", group), func(left seqRange) (page []statusRow, err error) {
+		err = q.queryAfterExpiry(ctx, func() (seqRange, bool, error) {
+			page, err = q.statuses(ctx, q.db.run, "payq_list_group", group, left.after, left.last, listPage)
+			if len(page) == 0 {
+				return seqRange{}, false, err
+			}
+			return only(page[0].seq), page[0].lapsed, err // only the head can be leased
+		})
+		return page, err
+	})
+}
+
+// list yields the pages that readPage returns, each from the start of the range that is
+// left. That range ends with the payments that exist at the start, so that the listing ends.
+func (q *Queue) list(ctx context.Context, invalid error, readPage func(left seqRange) ([]statusRow, error)) iter.Seq2[payq.Status, error] {
 	return func(yield func(payq.Status, error) bool) {
-		if err := q.list(ctx, state, yield); err != nil {
+		var left seqRange
+		err := cmp.Or(spec.ContextErr(ctx), invalid)
+		if err == nil {
+			err = q.db.run(ctx, call{"payq_last_seq", []any{q.number}, into(&left.last)})
+		}
+		for more := true; more && err == nil; {
+			var page []statusRow
+			page, err = readPage(left)
+			for i := 0; i < len(page) && err == nil; i++ {
+				err = ctx.Err()
+				if err == nil && !yield(page[i].Status, nil) {
+					return
+				}
+				left.after = page[i].seq
+			}
+			more = len(page) == listPage
+		}
+		if err != nil {
 			yield(payq.Status{}, err)
 		}
 	}
 }
 
-func (q *Queue) list(ctx context.Context, state payq.State, yield func(payq.Status, error) bool) error {
-	if err := spec.ContextErr(ctx); err != nil {
-		return err
-	}
-	if !isUnfinished(state) {
-		return spec.Invalid(fmt.Sprintf("State is %v, and List needs an unfinished one", state))
-	}
-	var left seqRange
-	if err := q.db.run(ctx, call{"payq_last_seq", []any{q.number}, into(&left.last)}); err != nil {
-		return err
-	}
-	if err := q.expire(ctx, left); err != nil {
-		return err
-	}
-	for {
-		var page []statusRow
-		args := []any{q.number, state.String(), left.after, left.last, listPage}
-		err := q.db.run(ctx, call{"payq_list", args, func(row pgx.Rows) error {
-			page = append(page, statusRow{})
-			return page[len(page)-1].scan(row)
-		}})
-		if err != nil {
-			return err
-		}
-		for i := range page {
-			if err := ctx.Err(); err != nil || !yield(page[i].Status, nil) {
-				return err
-			}
-		}
-		if len(page) < listPage {
-			return nil
-		}
-		left.after = page[listPage-1].seq
-	}
+// statuses calls a function of the queue that returns statuses.
+func (q *Queue) statuses(ctx context.Context, exec executor, function string, args ...any) (rows []statusRow, err error) {
+	err = exec(ctx, call{function, append([]any{q.number}, args...), func(row pgx.Rows) error {
+		rows = append(rows, statusRow{})
+		return rows[len(rows)-1].scan(row)
+	}})
+	return rows, err
 }
 
 // Stats counts the whole queue's payments, at a cost that grows with the unfinished
@@ -129,8 +149,8 @@ func (q *Queue) Stats(ctx context.Context) (payq.Stats, error) {
 	if err := q.expire(ctx, wholeQueue); err != nil {
 		return payq.Stats{}, err
 	}
-	err := q.db.run(ctx, call{"payq_stats", []any{q.number},
-		into(&s.Ready, &s.Delayed, &s.Blocked, &s.InFlight, &s.Dead, &s.Remembered, &oldestMicros, nil)})
+	err := q.db.run(ctx, call{"payq_stats_v6", []any{q.number},
+		into(&s.Ready, &s.Delayed, &s.Blocked, &s.InFlight, &s.Dead, &s.Remembered, &oldestMicros, nil, (*storedTime)(&s.PausedUntil))})
 	if err != nil {
 		return payq.Stats{}, err
 	}

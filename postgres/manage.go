@@ -3,6 +3,7 @@ package postgres
 import (
 	"cmp"
 	"context"
+	"time"
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/spec"
@@ -14,7 +15,7 @@ func (q *Queue) Redrive(ctx context.Context, id string) error {
 	if err := q.enter(ctx); err != nil {
 		return err
 	}
-	found, err := q.status(ctx, "payq_redrive", id)
+	found, err := q.status(ctx, "payq_redrive_v6", id)
 	if err != nil {
 		return err
 	}
@@ -25,6 +26,24 @@ func (q *Queue) Redrive(ctx context.Context, id string) error {
 	return nil
 }
 
+// Resolve completes a dead payment as [Queue.AckResult] would, for an operator who has
+// found that the provider did pay it. Other states and unknown ids are answered as by Redrive.
+func (q *Queue) Resolve(ctx context.Context, id, result string) error {
+	if err := cmp.Or(q.enter(ctx), spec.CheckName("ID", id), spec.CheckResult(result)); err != nil {
+		return err
+	}
+	found, err := q.status(ctx, "payq_resolve", id, micros(q.cfg.Retention), []byte(result))
+	switch {
+	case err != nil:
+		return err
+	case found.State != payq.StateDead:
+		return spec.WrongState("resolve", id, found.State)
+	case found.Group != "":
+		q.announcer.changed()
+	}
+	return nil
+}
+
 // Cancel finishes a payment, keeps its id used, and returns its status just before.
 // A payment that is in flight or finished gets [payq.ErrWrongState], and an unknown
 // id [payq.ErrNotFound].
@@ -32,7 +51,7 @@ func (q *Queue) Cancel(ctx context.Context, id string) (payq.Status, error) {
 	if err := q.enter(ctx); err != nil {
 		return payq.Status{}, err
 	}
-	found, err := q.status(ctx, "payq_cancel", id, micros(q.cfg.Retention))
+	found, err := q.status(ctx, "payq_cancel_v6", id, micros(q.cfg.Retention))
 	switch {
 	case err != nil:
 		return payq.Status{}, err
@@ -67,4 +86,23 @@ func (q *Queue) CancelGroup(ctx context.Context, group string) (int, error) {
 		return 0, spec.WrongState("cancel its group", inFlight, payq.StateInFlight)
 	}
 	return canceled, nil
+}
+
+// Pause keeps every handle from leasing anything, until d has passed or Resume is called.
+// Everything else goes on. d must be above zero, and a pause that ends later stays as it is.
+func (q *Queue) Pause(ctx context.Context, d time.Duration) error {
+	if err := cmp.Or(q.enter(ctx), spec.CheckPause(d)); err != nil {
+		return err
+	}
+	return q.db.run(ctx, call{"payq_pause", []any{q.number, micros(d)}, into()})
+}
+
+// Resume ends a pause, if there is one.
+func (q *Queue) Resume(ctx context.Context) error {
+	if err := q.enter(ctx); err != nil {
+		return err
+	}
+	err := q.db.run(ctx, call{"payq_pause", []any{q.number, 0}, into()})
+	q.announcer.changed() // also after an error, since the outcome is then unknown
+	return err
 }

@@ -165,6 +165,11 @@ func (s schemaState) upgrade(ctx context.Context, tx pgx.Tx) error {
 		return fmt.Errorf("prepare schema %q: %w", s.name, err)
 	}
 	return s.eachMissingMigration(func(script string) error {
+		// The last file takes exclusive locks, which must not wait for this process's COMMIT.
+		s.version++
+		if s.version == schemaVersion {
+			script += "\nCOMMIT AND CHAIN"
+		}
 		_, err := tx.Exec(ctx, script)
 		return err
 	})

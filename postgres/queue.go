@@ -36,6 +36,8 @@ type Queue struct {
 	submits   combiner[struct{}, submission]
 	acks      combiner[struct{}, acknowledgement]
 	takes     combiner[spec.Terms, *payq.Message]
+	lookups   combiner[struct{}, statusRow]
+	outcomes  outcomePoller
 	watcher   *watcher
 	announcer *announcer
 	scanStart scanStart
@@ -84,6 +86,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 	q.acks.init(q, q.ackShared)
 	q.acks.urgent = true
 	q.takes.init(q, q.takeShared)
+	q.lookups.init(q, q.lookupShared)
 	q.watcher = newWatcher(q)
 	q.announcer = newAnnouncer(q)
 	q.goroutines.start(q.announcer.run)

@@ -113,9 +113,9 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 		seq, generation int64
 		lapsed          bool
 	)
-	columns := paymentColumns(&seq, &m.Payment, &m.Deliveries, &generation, &lapsed, &m.Redelivered, &m.SubmittedAt)
+	columns := paymentColumns(&seq, &m.Payment, &m.Deliveries, &generation, &lapsed, &m.Redelivered, &m.SubmittedAt, (*storedTime)(&m.NotBefore))
 	args := []any{q.number, limit, terms.Group, micros(terms.Visibility), terms.Owner, q.cfg.MaxDeliveries, token[:], q.scanStart.use()}
-	err := q.db.runOn(ctx, conn, call{"payq_take", args, func(row pgx.Rows) error {
+	err := q.db.runOn(ctx, conn, call{"payq_take_v6", args, func(row pgx.Rows) error {
 		m = payq.Message{Deadline: deadline}
 		if err := row.Scan(columns...); err != nil {
 			return err

@@ -17,11 +17,12 @@ import (
 type acknowledgement struct {
 	id      string
 	receipt payq.Receipt
-	answer  error // ErrInvalid from the start, if the id is
+	result  []byte // nil for a plain ack
+	answer  error  // ErrInvalid from the start, if the id is
 }
 
 func newAcknowledgement(id string, r payq.Receipt) acknowledgement {
-	return acknowledgement{id, r, spec.CheckName("ID", id)}
+	return acknowledgement{id: id, receipt: r, answer: spec.CheckName("ID", id)}
 }
 
 // receiptColumns returns the three columns that a receipt must match.
@@ -36,7 +37,19 @@ func receiptColumns(r payq.Receipt) (seq, generation int64, token []byte) {
 // locked the payment's group, and the lease must outlast that wait. It can be renewed
 // meanwhile, which package worker does.
 func (q *Queue) Ack(ctx context.Context, id string, r payq.Receipt) error {
+	return q.ackOne(ctx, newAcknowledgement(id, r))
+}
+
+// AckResult is an Ack that also keeps a record of the payment, with result, for as long as
+// its id is remembered. [Queue.Lookup] and [Queue.Wait] show it. A result is any bytes, up
+// to 64 KiB. A longer one gets [payq.ErrInvalid], and leaves the lease live.
+func (q *Queue) AckResult(ctx context.Context, id string, r payq.Receipt, result string) error {
 	a := newAcknowledgement(id, r)
+	a.result, a.answer = []byte(result), cmp.Or(a.answer, spec.CheckResult(result))
+	return q.ackOne(ctx, a)
+}
+
+func (q *Queue) ackOne(ctx context.Context, a acknowledgement) error {
 	if err := cmp.Or(q.enter(ctx), a.answer); err != nil {
 		return err
 	}
@@ -88,7 +101,15 @@ func (q *Queue) ack(ctx context.Context, exec executor, items []acknowledgement)
 	var positions []int64 // from 1, rising
 	var advanced bool
 	args := []any{q.number, ids, seqs, generations, tokens, micros(q.cfg.Retention)}
-	if err := exec(ctx, call{"payq_ack", args, into(&positions, &advanced)}); err != nil {
+	function := "payq_ack"
+	if slices.ContainsFunc(items, func(a acknowledgement) bool { return a.result != nil }) {
+		results := make([][]byte, n)
+		for i, a := range items {
+			results[i] = a.result
+		}
+		function, args = "payq_ack_results", append(args, results)
+	}
+	if err := exec(ctx, call{function, args, into(&positions, &advanced)}); err != nil {
 		return err
 	}
 	for i := range items {

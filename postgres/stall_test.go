@@ -101,7 +101,7 @@ func TestCallThatIsCutOffBeforeItsCommitHoldsNoLock(t *testing.T) {
 		q := s.open(Config{})
 		frozen, proxy := s.openThroughProxy(Config{})
 		defer proxy.Close()
-		stalled := proxy.StallWhen(sent(".payq_submit\x00")) // the COMMIT, which names its function
+		stalled := proxy.StallWhen(sent(".payq_submit_v6\x00")) // the COMMIT, which names its function
 		start(t, func() error { return frozen.SubmitBatch(t.Context(), []payq.Payment{inGroup("g", "g1")}) })
 		await(t, stalled)
 		proxy.Isolate()

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
@@ -103,20 +104,23 @@ func nextChunk(ps []payq.Payment) []submission {
 // What to send depends on which ids are known, and only sending finds that out. So it
 // plans as if all were new, and plans again whenever the server has proved it wrong.
 func (q *Queue) submit(ctx context.Context, exec executor, announce func(xid int64), items []submission, held map[string]bool) error {
-	known := map[string]int64{}
+	known := map[string]knownID{}
 	for {
 		p := makePlan(items, known, maps.Clone(held))
 		accepted := true
-		var ids []string
+		var ids, canceled []string
 		var fingerprints []int64
 		var xid pgtype.Int8
 		if len(p.send)+len(p.skipped) > 0 {
-			if err := exec(ctx, call{"payq_submit", p.args(q.number), into(&accepted, &ids, &fingerprints, &xid)}); err != nil {
+			if err := exec(ctx, call{"payq_submit_v6", p.args(q.number), into(&accepted, &ids, &fingerprints, &xid, &canceled)}); err != nil {
 				return err
 			}
 		}
 		for i, id := range ids {
-			known[id] = fingerprints[i]
+			known[id] = knownID{fingerprint: fingerprints[i]}
+		}
+		for _, id := range canceled {
+			known[id] = knownID{fingerprint: known[id].fingerprint, canceled: true}
 		}
 		if !accepted {
 			continue
@@ -146,6 +150,12 @@ func (q *Queue) countSubmissions(items []submission) {
 	}
 }
 
+// A knownID is what decides the answer to a repeat.
+type knownID struct {
+	fingerprint int64
+	canceled    bool
+}
+
 // A plan says which items to send, assuming that no ids exist except the known ones.
 type plan struct {
 	send    []*submission
@@ -155,23 +165,26 @@ type plan struct {
 }
 
 // makePlan sets each item's answer. The plan keeps held, and adds to it.
-func makePlan(items []submission, known map[string]int64, held map[string]bool) plan {
+func makePlan(items []submission, known map[string]knownID, held map[string]bool) plan {
 	p := plan{send: make([]*submission, 0, len(items)), skipped: []string{}, held: held}
-	taken := make(map[string]int64, len(known)+len(items))
+	taken := make(map[string]knownID, len(known)+len(items))
 	maps.Copy(taken, known)
 	for i := range items {
 		s := &items[i]
-		switch fingerprint, repeat := taken[s.ID]; {
+		first, repeat := taken[s.ID]
+		switch {
 		case s.invalid != nil:
 			s.answer = s.invalid
+		case repeat && first.canceled && first.fingerprint == s.fingerprint:
+			s.answer = spec.RepeatOfCanceled(s.ID)
 		case repeat:
-			s.answer = spec.Repeat(s.ID, fingerprint == s.fingerprint)
+			s.answer = spec.Repeat(s.ID, first.fingerprint == s.fingerprint)
 		case held[s.Group]:
 			s.answer = spec.Skipped(s.ID, s.Group)
 			p.skipped = append(p.skipped, s.ID)
 		default:
 			s.answer = nil
-			taken[s.ID] = s.fingerprint
+			taken[s.ID] = knownID{fingerprint: s.fingerprint}
 			p.send = append(p.send, s)
 		}
 		if held != nil && s.Group != "" && s.answer != nil && spec.HoldsGroup(s.answer) {
@@ -186,16 +199,21 @@ func makePlan(items []submission, known map[string]int64, held map[string]bool) 
 	return p
 }
 
-// args returns the arguments of payq_submit.
+// args returns the arguments of payq_submit_v6.
 func (p *plan) args(queue int64) []any {
 	n := len(p.send)
 	ids, currencies, groups := make([]string, n), make([]string, n), make([]string, n)
 	fingerprints, amounts, delays := make([]int64, n), make([]int64, n), make([]int64, n)
 	priorities, bodies, headers := make([]int16, n), make([][]byte, n), make([][]byte, n)
+	var notBefore []pgtype.Timestamptz // it ends with the last payment that has one
 	for i, s := range p.send {
+		if s.NotBefore.After(time.Time{}) {
+			notBefore = append(notBefore, make([]pgtype.Timestamptz, i-len(notBefore))...)
+			notBefore = append(notBefore, pgtype.Timestamptz{Time: s.NotBefore.Truncate(time.Microsecond), Valid: true})
+		}
 		ids[i], currencies[i], groups[i] = s.ID, s.Currency, s.Group
 		fingerprints[i], amounts[i], delays[i] = s.fingerprint, s.Amount, int64(s.Delay)
 		priorities[i], bodies[i], headers[i] = int16(s.Priority), []byte(s.Body), s.headers
 	}
-	return []any{queue, ids, fingerprints, amounts, currencies, groups, priorities, delays, bodies, headers, p.skipped, p.linked}
+	return []any{queue, ids, fingerprints, amounts, currencies, groups, priorities, delays, bodies, headers, p.skipped, p.linked, notBefore}
 }

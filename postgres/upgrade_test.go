@@ -37,7 +37,7 @@ func buildReleasedProgram(t *testing.T) string {
 
 func TestReleasedWorkersKeepWorkingDuringAndAfterTheUpgrade(t *testing.T) {
 	t.Parallel()
-	s := emptySite(t, pgtest.New(t, nil).URL(), "payq")
+	s := emptySite(t, pgtest.New(t, pgtest.Settings{"track_functions": "pl"}).URL(), "payq")
 	s.exec("CREATE TABLE ledger (n serial, id text, grp text)")
 	released := exec.CommandContext(t.Context(), buildReleasedProgram(t), s.url, strconv.Itoa(*upgradeBacklog))
 	released.Stderr = t.Output()
@@ -53,26 +53,45 @@ func TestReleasedWorkersKeepWorkingDuringAndAfterTheUpgrade(t *testing.T) {
 	}
 	requireProgress()
 
-	// Any lock that blocks the workers would wait for this transaction, with the workers behind it.
-	writer := s.begin(pgx.ReadCommitted)
-	require.NoError(t, errorOf(writer.Exec(t.Context(), "LOCK payq.payq_payments, payq.payq_ids, payq.payq_groups IN ROW EXCLUSIVE MODE")))
+	// Any lock that blocks the workers would wait for these transactions, with the workers behind it.
+	writer, reader := s.begin(pgx.ReadCommitted), s.begin(pgx.ReadCommitted)
+	require.NoError(t, errorOf(writer.Exec(t.Context(), "LOCK payq.payq_payments IN ROW EXCLUSIVE MODE")))
+	require.NoError(t, errorOf(reader.Exec(t.Context(), "LOCK payq.payq_payments IN ACCESS SHARE MODE")))
 	migration := start(t, func() error { return Migrate(t.Context(), s.admin, "") })
 	s.awaitBlocked(1)
 	requireProgress()
 	require.NoError(t, writer.Rollback(t.Context()))
 	began := time.Now()
+	eventually(t, func() bool { return s.count("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'") > 0 })
+	requireProgress()
+	require.NoError(t, reader.Rollback(t.Context()))
 	require.NoError(t, migration.Result())
 	took := time.Since(began)
 	requireProgress()
 
-	var submitted, booked int
-	var stall time.Duration
-	require.NoError(t, input.Close())
-	require.NoError(t, errorOf(fmt.Fscan(output, &submitted, &booked, &stall)))
-	require.NoError(t, released.Wait())
-	t.Logf("with %d payments, the migration took %v, and the workers' longest stall was %v", *upgradeBacklog, took, stall)
-
 	q := s.open(Config{})
+	var stall time.Duration
+	require.NoError(t, errorOf(fmt.Fprintln(input)))
+	require.NoError(t, errorOf(fmt.Fscanln(output, &stall)))
+	t.Logf("with %d payments, the migration took %v, and the workers' longest stall was %v", *upgradeBacklog, took, stall)
+	require.NoError(t, q.Pause(t.Context(), long))
+	eventually(t, func() bool { return q.MustStats().InFlight == 0 })
+	const receives = "SELECT coalesce(sum(calls), 0) FROM pg_stat_user_functions WHERE funcname = 'payq_take'"
+	time.Sleep(2 * time.Second) // for the server's statistics to catch up
+	receivesAtPause := s.count(receives)
+	require.Positive(t, receivesAtPause)
+	bookedAtPause := s.count("SELECT count(*) FROM ledger")
+	time.Sleep(2 * time.Second)
+	require.Equal(t, bookedAtPause, s.count("SELECT count(*) FROM ledger"), "released workers ignore a pause")
+	require.Less(t, s.count(receives)-receivesAtPause, 20, "released workers spin during a pause")
+	require.NoError(t, q.Resume(t.Context()))
+	requireProgress()
+
+	var submitted, booked int
+	require.NoError(t, input.Close())
+	require.NoError(t, errorOf(fmt.Fscan(output, &submitted, &booked)))
+	require.NoError(t, released.Wait())
+
 	stats := q.MustStats()
 	require.Equal(t, []int{booked, submitted - booked}, []int{stats.Remembered, stats.Ready + stats.Blocked + stats.InFlight})
 	s.exec("ALTER TABLE ledger SET SCHEMA payq")

@@ -91,8 +91,8 @@ func (s *site) pages(function string, args ...any) int {
 	return fewest
 }
 
-func (s *site) pagesOfTake(q handle, group string, floors []time.Time) int {
-	return s.pages("payq_take", q.number, 1, group, micros(long), "", 0, []byte("token"), floors)
+func (s *site) pagesOfTake(q handle, group string, scanStart []time.Time) int {
+	return s.pages("payq_take_v6", q.number, 1, group, micros(long), "", 0, []byte("token"), scanStart)
 }
 
 // withoutAutovacuum keeps the statistics, and the dead rows, as the test leaves them.
@@ -121,7 +121,11 @@ func TestPlansDoNotDependOnStatistics(t *testing.T) {
 	seq, generation, token := receiptColumns(m.Receipt)
 	p := makePlan([]submission{newSubmission(inGroup("new", "new")), newSubmission(singles[0])}, nil, nil)
 
-	leases := 1
+	q.MustSubmit(payq.Payment{ID: "single", Amount: 1, Priority: payq.PriorityHigh})
+	single := q.Take("single")
+	singleSeq, singleGeneration, singleToken := receiptColumns(single.Receipt)
+
+	leases := 2
 	for _, statistics := range []string{"of empty tables", "up to date"} {
 		for _, n := range []int{1, 5} {
 			require.Len(t, q.MustReceiveBatch(n), n)
@@ -129,15 +133,19 @@ func TestPlansDoNotDependOnStatistics(t *testing.T) {
 			require.Equal(t, leases, q.MustStats().InFlight)
 		}
 		for name, pages := range map[string]int{
-			"submit":       s.pages("payq_submit", p.args(q.number)...),
-			"take":         s.pagesOfTake(q, "", nil),
-			"take a group": s.pagesOfTake(q, "p-009999", nil),
-			"ack":          s.pages("payq_ack", q.number, []string{m.ID}, []int64{seq}, []int64{generation}, [][]byte{token}, 1),
-			"nack":         s.pages("payq_settle", q.number, m.ID, seq, generation, token, "nack", 0, []byte{}),
-			"cancel":       s.pages("payq_cancel", q.number, "p-009999", 0),
-			"cancel group": s.pages("payq_cancel_group", q.number, "p-009999", 0),
-			"outlook":      s.pages("payq_outlook", q.number, []string{"p-009999"}, 1, 1000, nil),
-			"idle":         s.pages("payq_is_idle", q.number),
+			"submit":        s.pages("payq_submit_v6", p.args(q.number)...),
+			"take":          s.pagesOfTake(q, "", nil),
+			"take a group":  s.pagesOfTake(q, "p-009999", nil),
+			"ack":           s.pages("payq_ack", q.number, []string{m.ID}, []int64{seq}, []int64{generation}, [][]byte{token}, 1),
+			"nack":          s.pages("payq_settle", q.number, m.ID, seq, generation, token, "nack", 0, []byte{}),
+			"cancel":        s.pages("payq_cancel_v6", q.number, "p-009999", 0),
+			"cancel group":  s.pages("payq_cancel_group", q.number, "p-009999", 0),
+			"outlook":       s.pages("payq_outlook", q.number, []string{"p-009999"}, 1, 1000, nil),
+			"list group":    s.pages("payq_list_group", q.number, "last", 0, int64(math.MaxInt64), listPage),
+			"ended":         s.pages("payq_ended", q.number, []int64{seq}),
+			"ack result":    s.pages("payq_ack_results", q.number, []string{m.ID}, []int64{seq}, []int64{generation}, [][]byte{token}, 0, [][]byte{{}}),
+			"ack, no group": s.pages("payq_ack", q.number, []string{single.ID}, []int64{singleSeq}, []int64{singleGeneration}, [][]byte{singleToken}, 0),
+			"idle":          s.pages("payq_is_idle", q.number),
 		} {
 			// Reading the smallest index through takes more than this.
 			require.Less(t, pages, 130, "%s, with statistics %s", name, statistics)
@@ -160,13 +168,13 @@ func drain(q handle, n int) int {
 	return len(seen)
 }
 
-// awaitFloors receives from an empty queue until its floors have passed the present.
-func awaitFloors(t *testing.T, q handle) {
+// awaitScanStart receives from an empty queue until its scan start has passed the present.
+func awaitScanStart(t *testing.T, q handle) {
 	now := time.Now()
 	eventually(t, func() bool {
 		q.RequireEmpty()
-		floors := q.scanStart.current()
-		return floors != nil && floors[1].After(now)
+		scanStart := q.scanStart.current()
+		return scanStart != nil && scanStart[1].After(now)
 	})
 }
 
@@ -182,7 +190,7 @@ func TestOldSnapshotLosesNothingAndItsCostPasses(t *testing.T) {
 	require.Equal(t, n, drain(q, n))
 
 	s.exec("VACUUM " + s.table("payq_payments"))
-	awaitFloors(t, q)
+	awaitScanStart(t, q)
 	require.Greater(t, s.pagesOfTake(q, "", nil), 200, "the snapshot keeps the dead rows")
 	require.Less(t, s.pagesOfTake(q, "", q.scanStart.current()), 20, "but a receive starts above them")
 
@@ -194,11 +202,11 @@ func TestOldSnapshotLosesNothingAndItsCostPasses(t *testing.T) {
 	require.NoError(t, audit(q.Queue))
 }
 
-func TestFloorsHideNoPayment(t *testing.T) {
+func TestScanStartHidesNoPayment(t *testing.T) {
 	t.Parallel()
 	s := newSiteAt(t, pgtest.New(t, nil).URL())
 	q := s.open(Config{})
-	awaitFloors(t, q)
+	awaitScanStart(t, q)
 
 	tx := s.submitUncommitted(pgx.ReadCommitted, q, pay("committed late"))
 	for range 10 {
@@ -209,7 +217,7 @@ func TestFloorsHideNoPayment(t *testing.T) {
 	q.Take("committed late")
 
 	// As if the server's clock had been an hour behind for a moment.
-	awaitFloors(t, q)
+	awaitScanStart(t, q)
 	tx = s.submitUncommitted(pgx.ReadCommitted, q, pay("early"))
 	_, err := tx.Exec(t.Context(), "UPDATE "+s.table("payq_payments")+" SET due_at = now() - interval '1 hour' WHERE id = 'early'")
 	require.NoError(t, err)
@@ -217,11 +225,11 @@ func TestFloorsHideNoPayment(t *testing.T) {
 	require.NoError(t, start(t, func() error { return errorOf(q.Receive(t.Context())) }).Result())
 }
 
-func TestBatchOfSeveralPiecesActsAsOne(t *testing.T) {
+func TestBatchOfSeveralChunksActsAsOne(t *testing.T) {
 	t.Parallel()
 	q := newSite(t).open(Config{})
 	ps := series("p", "", maxChunkItems+20)
-	for i := range 17 { // more than a piece's bytes
+	for i := range 17 { // more than a chunk's bytes
 		ps[i].Body = strings.Repeat("x", 1<<20)
 	}
 	ps[0].Group, ps[0].Amount = "g", 0
@@ -261,7 +269,7 @@ func TestLapsedLeasesAndDeadLettersAreFoundWithoutReadingTheBacklog(t *testing.T
 	for _, statistics := range []string{"of empty tables", "up to date"} {
 		require.Less(t, s.pages("payq_expire", q.number, 0, int64(math.MaxInt64), maxExpiriesPerCall), 50, statistics)
 		for _, state := range []string{"ready", "in_flight", "dead"} {
-			require.Less(t, s.pages("payq_list", q.number, state, 0, int64(math.MaxInt64), listPage), 50, "%s, %s", state, statistics)
+			require.Less(t, s.pages("payq_list_v6", q.number, state, 0, int64(math.MaxInt64), listPage), 50, "%s, %s", state, statistics)
 		}
 		s.exec("ANALYZE " + s.table("payq_payments"))
 	}

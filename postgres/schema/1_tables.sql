@@ -4,6 +4,10 @@
 -- Migrate runs the files in ../migrations, and a test checks that both build the
 -- same thing. To change the schema, add a migration and edit these files to match.
 --
+-- Programs read a function's columns by position, so a released function keeps its
+-- arguments and columns. One that needs more has a successor named for the schema
+-- version that added it, such as payq_take_v6. The old forms are in the last file.
+--
 -- No two of the library's calls deadlock, because each call that waits takes its
 -- locks in this order:
 --   1. rows of payq_groups, by name;
@@ -22,11 +26,17 @@ CREATE TABLE payq_versions (
 -- A queue's number is a hash of its name, so that it means the same after any restore.
 CREATE TABLE payq_queues (
     queue bigint PRIMARY KEY,
-    name  text COLLATE "C" NOT NULL
+    name  text COLLATE "C" NOT NULL,
+    paused_until timestamptz -- no lease begins before this
 );
 
 -- Numbers submits and deliveries. With a larger cache its values would not rise across sessions.
 CREATE SEQUENCE payq_seq CACHE 1;
+
+-- What is kept of a payment that was completed with a result.
+CREATE TYPE payq_outcome AS (
+    amount bigint, deliveries bigint, submitted_at timestamptz, finished_at timestamptz, currency text, grp text, result bytea
+);
 
 -- Every id from its submit until it is forgotten. An id never moves between
 -- tables, so this primary key alone refuses a repeat, at any isolation level.
@@ -38,6 +48,7 @@ CREATE TABLE payq_ids (
     forget_at   timestamptz, -- null: unfinished, or remembered for ever
     canceled    boolean NOT NULL DEFAULT false,
     id          text COLLATE "C" NOT NULL,
+    outcome     payq_outcome, -- null unless it was completed with a result
     PRIMARY KEY (queue, id)
 );
 CREATE INDEX payq_ids_forget ON payq_ids (queue, forget_at) WHERE forget_at IS NOT NULL;
@@ -71,6 +82,7 @@ CREATE TABLE payq_payments (
     reason       bytea       NOT NULL DEFAULT '', -- UTF-8, but text would refuse a NUL
     headers      bytea       NOT NULL, -- each key and value behind its length, as a varint
     body         bytea       NOT NULL,
+    not_before   timestamptz, -- as it was submitted; due_at takes it into account
     PRIMARY KEY (queue, seq)
 ) WITH (
     autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_delay = 0,
@@ -89,7 +101,7 @@ CREATE INDEX payq_payments_dead ON payq_payments (queue, seq, due_at) WHERE phas
 -- one gets a serialization failure and not a wrong head.
 CREATE TABLE payq_groups (
     queue bigint NOT NULL,
-    head  bigint, -- the seq of its oldest payment; null only inside payq_submit
+    head  bigint, -- the seq of its oldest payment; null only inside payq_submit_v6
     grp   text COLLATE "C" NOT NULL,
     PRIMARY KEY (queue, grp)
 ) WITH (

@@ -33,15 +33,16 @@ LANGUAGE sql IMMUTABLE AS $$
     END
 $$;
 
-CREATE TYPE payq_status AS (
+CREATE TYPE payq_status_v6 AS (
     seq bigint, id text, amount bigint, currency text, grp text, priority smallint, delay_ns bigint,
     body bytea, headers bytea, deliveries bigint,
     state text,
     lapsed boolean, -- in flight, and past its deadline
-    delivered boolean, submitted_at timestamptz, visible_at timestamptz, died_at timestamptz, owner text, reason bytea
+    delivered boolean, submitted_at timestamptz, visible_at timestamptz, died_at timestamptz, owner text, reason bytea,
+    not_before timestamptz, result bytea, finished_at timestamptz
 );
 
-CREATE FUNCTION payq_describe(_p payq_payments, _now timestamptz) RETURNS payq_status LANGUAGE plpgsql AS $$
+CREATE FUNCTION payq_describe_v6(_p payq_payments, _now timestamptz) RETURNS payq_status_v6 LANGUAGE plpgsql AS $$
 DECLARE
     _leased boolean := _p.token IS NOT NULL;
 BEGIN
@@ -51,7 +52,7 @@ BEGIN
         _p.turn <> _p.seq, _p.submitted_at,
         CASE WHEN _leased OR (_p.phase <> 'dead' AND _p.due_at > _now) THEN _p.due_at END,
         CASE WHEN _p.phase = 'dead' THEN _p.due_at END,
-        CASE WHEN _leased THEN _p.owner ELSE '' END, _p.reason)::payq_status;
+        CASE WHEN _leased THEN _p.owner ELSE '' END, _p.reason, _p.not_before, NULL, NULL)::payq_status_v6;
 END $$;
 
 -- Returns the number of the queue with this name, which it makes if need be.
@@ -67,24 +68,43 @@ BEGIN
 END $$;
 
 -- Returns no row for an unknown id.
-CREATE FUNCTION payq_lookup(_queue bigint, _id text) RETURNS SETOF payq_status LANGUAGE plpgsql AS $$
+CREATE FUNCTION payq_lookup_v6(_queue bigint, _id text) RETURNS SETOF payq_status_v6 LANGUAGE plpgsql AS $$
 DECLARE
-    _found  record;
-    _status payq_status;
+    _found record;
+    _kept  payq_outcome;
 BEGIN
     PERFORM payq_require_primary();
-    SELECT i.canceled, i.forget_at,
+    SELECT i.canceled, i.forget_at, i.outcome,
         (SELECT p FROM payq_payments p WHERE p.queue = _queue AND p.seq = i.seq) AS payment
     INTO _found FROM payq_ids i WHERE i.queue = _queue AND i.id = _id;
     IF NOT FOUND OR _found.forget_at <= clock_timestamp() THEN
         RETURN;
     ELSIF _found.payment IS NULL THEN
-        _status := ROW(0, _id, 0, '', '', 0, 0, '', '', 0,
-            CASE WHEN _found.canceled THEN 'canceled' ELSE 'completed' END, false, false, NULL, NULL, NULL, '', '');
+        _kept := coalesce(_found.outcome, ROW(0, 0, NULL, NULL, '', '', NULL)::payq_outcome);
+        RETURN NEXT ROW(0, _id, _kept.amount, _kept.currency, _kept.grp, 0, 0, '', '', _kept.deliveries,
+            CASE WHEN _found.canceled THEN 'canceled' ELSE 'completed' END, false, false, _kept.submitted_at,
+            NULL, NULL, '', '', NULL, _kept.result, _kept.finished_at)::payq_status_v6;
     ELSE
-        _status := payq_describe(_found.payment, clock_timestamp());
+        RETURN NEXT payq_describe_v6(_found.payment, clock_timestamp());
     END IF;
-    RETURN NEXT _status;
+END $$;
+
+CREATE FUNCTION payq_lookup_many(_queue bigint, _ids text[]) RETURNS SETOF payq_status_v6 LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT s.* FROM unnest(_ids) wanted, payq_lookup_v6(_queue, wanted) s;
+END $$;
+
+-- Returns those of _seqs whose payments are finished or dead, or whose last lease has lapsed.
+CREATE FUNCTION payq_ended(_queue bigint, _seqs bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+BEGIN
+    PERFORM payq_require_primary();
+    RETURN ARRAY(
+        SELECT wanted FROM unnest(_seqs) wanted
+        WHERE coalesce((
+            SELECT phase = 'dead' OR (phase = 'last_lease' AND due_at <= _now)
+            FROM payq_payments WHERE queue = _queue AND seq = wanted), true));
 END $$;
 
 -- Where a listing stops, so that it ends however fast payments arrive.
@@ -93,8 +113,8 @@ BEGIN
     RETURN coalesce((SELECT seq FROM payq_payments WHERE queue = _queue ORDER BY seq DESC LIMIT 1), 0);
 END $$;
 
-CREATE FUNCTION payq_list(_queue bigint, _state text, _after bigint, _last bigint, _limit bigint)
-RETURNS SETOF payq_status LANGUAGE plpgsql AS $$
+CREATE FUNCTION payq_list_v6(_queue bigint, _state text, _after bigint, _last bigint, _limit bigint)
+RETURNS SETOF payq_status_v6 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
     _p   payq_payments;
@@ -115,7 +135,29 @@ BEGIN
              AND payq_state(phase, due_at, _now) = _state
          ORDER BY seq LIMIT _limit)
     LOOP
-        RETURN NEXT payq_describe(_p, _now);
+        RETURN NEXT payq_describe_v6(_p, _now);
+    END LOOP;
+END $$;
+
+-- Lists a group's head and then its blocked payments. See payq_advance for the conditions on grp.
+CREATE FUNCTION payq_list_group(_queue bigint, _group text, _after bigint, _last bigint, _limit bigint)
+RETURNS SETOF payq_status_v6 LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+    _p   payq_payments;
+BEGIN
+    PERFORM payq_require_primary();
+    FOR _p IN
+        (SELECT * FROM payq_payments
+         WHERE queue = _queue AND seq = (SELECT head FROM payq_groups WHERE queue = _queue AND grp = _group AND head > _after))
+        UNION ALL
+        (SELECT * FROM payq_payments
+         WHERE queue = _queue AND phase = 'blocked' AND (grp, seq) > (_group, _after) AND grp <= _group
+         ORDER BY grp, seq LIMIT _limit)
+        LIMIT _limit
+    LOOP
+        EXIT WHEN _p.seq > _last;
+        RETURN NEXT payq_describe_v6(_p, _now);
     END LOOP;
 END $$;
 
@@ -140,6 +182,15 @@ BEGIN
     FROM (SELECT payq_state(phase, due_at, _now) AS state, due_at FROM payq_payments WHERE queue = _queue OFFSET 0) p;
 END $$;
 
+-- payq_stats, with the end of the pause. That is null while the queue runs.
+CREATE FUNCTION payq_stats_v6(_queue bigint)
+RETURNS TABLE (ready bigint, delayed bigint, blocked bigint, in_flight bigint, dead bigint,
+    remembered bigint, oldest_ready_us bigint, lapsed boolean, paused_until timestamptz) LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT s.*, (SELECT q.paused_until FROM payq_queues q WHERE q.queue = _queue AND q.paused_until > clock_timestamp())
+    FROM payq_stats(_queue) s;
+END $$;
+
 -- lapsed says that the queue would be idle, but for last leases that are past their deadlines.
 CREATE FUNCTION payq_is_idle(_queue bigint, OUT idle boolean, OUT lapsed boolean) LANGUAGE plpgsql AS $$
 BEGIN
@@ -153,4 +204,5 @@ BEGIN
          ORDER BY due_at DESC LIMIT 1) AS deadline OFFSET 0) latest;
 END $$;
 
-SELECT payq_pin('payq_open', 'payq_lookup', 'payq_last_seq', 'payq_list', 'payq_stats', 'payq_is_idle');
+SELECT payq_pin('payq_open', 'payq_lookup_v6', 'payq_lookup_many', 'payq_ended', 'payq_last_seq', 'payq_list_v6',
+    'payq_list_group', 'payq_stats', 'payq_stats_v6', 'payq_is_idle');

@@ -2,17 +2,17 @@
 
 -- Accepts payments, whose ids must differ, and passes over those that are known.
 -- It returns the known ids with their fingerprints, and looks up _skipped, a list of
--- other ids, for that purpose.
+-- other ids, for that purpose. canceled_ids are those known ids that were canceled.
 --
 -- If accepted is false it has taken none, and the caller decides again. That is so
 -- when an id has just been forgotten, or after a conflict if the items are _linked,
 -- so that one's answer bears on another's.
 --
 -- xid is the transaction's id, if a receiver may have something new to wait for.
-CREATE FUNCTION payq_submit(_queue bigint, _ids text[], _fingerprints bigint[], _amounts bigint[],
+CREATE FUNCTION payq_submit_v6(_queue bigint, _ids text[], _fingerprints bigint[], _amounts bigint[],
     _currencies text[], _groups text[], _priorities smallint[], _delays_ns bigint[], _bodies bytea[],
-    _headers bytea[], _skipped text[], _linked boolean,
-    OUT accepted boolean, OUT known_ids text[], OUT known_fingerprints bigint[], OUT xid bigint)
+    _headers bytea[], _skipped text[], _linked boolean, _not_before timestamptz[],
+    OUT accepted boolean, OUT known_ids text[], OUT known_fingerprints bigint[], OUT xid bigint, OUT canceled_ids text[])
 LANGUAGE plpgsql AS $$
 DECLARE
     _seqs       bigint[]; -- null for a payment that is passed over
@@ -45,6 +45,8 @@ BEGIN
     IF _claimed < cardinality(_ids) OR cardinality(_skipped) > 0 THEN
         SELECT * INTO accepted, known_ids, known_fingerprints, _seqs
         FROM payq_sort_repeats(_queue, _ids || _skipped, _fingerprints, _seqs, _linked);
+        canceled_ids := ARRAY(
+            SELECT known FROM unnest(known_ids) known WHERE (SELECT canceled FROM payq_ids WHERE queue = _queue AND id = known));
     END IF;
 
     IF _new_groups > 0 THEN
@@ -63,19 +65,19 @@ BEGIN
     END IF;
 
     _now := clock_timestamp();
-    INSERT INTO payq_payments (queue, seq, id, amount, currency, grp, priority, delay_ns, body, headers,
+    INSERT INTO payq_payments (queue, seq, id, amount, currency, grp, priority, delay_ns, body, headers, not_before,
         turn, submitted_at, due_at, phase)
-    SELECT _queue, item.*, seq, _now, _now + (delay_ns + 999) / 1000 * interval '1 microsecond',
+    SELECT _queue, item.*, seq, _now, greatest(_now + (delay_ns + 999) / 1000 * interval '1 microsecond', not_before),
         CASE WHEN grp = '' OR seq IN (SELECT unnest(_heads)) THEN 'waiting' ELSE 'blocked' END
-    FROM unnest(_seqs, _ids, _amounts, _currencies, _groups, _priorities, _delays_ns, _bodies, _headers)
-        item (seq, id, amount, currency, grp, priority, delay_ns, body, headers)
+    FROM unnest(_seqs, _ids, _amounts, _currencies, _groups, _priorities, _delays_ns, _bodies, _headers, _not_before)
+        item (seq, id, amount, currency, grp, priority, delay_ns, body, headers, not_before)
     WHERE seq IS NOT NULL;
     IF FOUND AND (_heads IS NOT NULL OR '' = ANY (_groups)) THEN
         xid := pg_current_xact_id()::text::bigint;
     END IF;
 END $$;
 
--- The part of payq_submit that runs when some ids were taken. The ids beyond the
+-- The part of payq_submit_v6 that runs when some ids were taken. The ids beyond the
 -- end of _seqs are only looked up.
 CREATE FUNCTION payq_sort_repeats(_queue bigint, _ids text[], _fingerprints bigint[], _seqs bigint[], _linked boolean,
     OUT accepted boolean, OUT known_ids text[], OUT known_fingerprints bigint[], OUT seqs bigint[])
@@ -111,4 +113,4 @@ BEGIN
     END IF;
 END $$;
 
-SELECT payq_pin('payq_submit');
+SELECT payq_pin('payq_submit_v6');

@@ -1,7 +1,7 @@
 -- The functions that start leases and record their expiry.
 
--- The advisory lock that keeps payq_take and payq_expire apart, since the rows that
--- payq_expire locks are ready, and payq_take would pass them over.
+-- The advisory lock that keeps receives and payq_expire apart. The rows that payq_expire
+-- locks are ready, and a receive would skip them and could report an empty queue.
 CREATE FUNCTION payq_expiry_lock(_queue bigint) RETURNS bigint LANGUAGE sql STABLE AS $$
     SELECT _queue # 'payq_queues'::regclass::oid::bigint
 $$;
@@ -19,11 +19,11 @@ END $$;
 -- Leases up to _limit ready payments, or the head of _group. It never waits for a
 -- row: only heads are due, so one that it skips lets no successor out. The order
 -- of delivery is that of the generations. For _floors see payq_floors.
-CREATE FUNCTION payq_take(_queue bigint, _limit bigint, _group text, _lease_us bigint, _owner text,
+CREATE FUNCTION payq_take_v6(_queue bigint, _limit bigint, _group text, _lease_us bigint, _owner text,
     _max_deliveries bigint, _token bytea, _floors timestamptz[])
 RETURNS TABLE (seq bigint, id text, amount bigint, currency text, grp text, priority smallint, delay_ns bigint,
     body bytea, headers bytea, deliveries bigint,
-    generation bigint, lapsed boolean, redelivered boolean, submitted_at timestamptz)
+    generation bigint, lapsed boolean, redelivered boolean, submitted_at timestamptz, not_before timestamptz)
 LANGUAGE plpgsql AS $$
 DECLARE
     _now    timestamptz;
@@ -32,6 +32,7 @@ DECLARE
     _seen   boolean[];
 BEGIN
     _now := clock_timestamp() FROM pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
+    -- The pause is read in the same snapshot as the payments, and before any is locked.
     IF _group = '' THEN
         -- Rows are locked as the outer LIMIT asks for them, and this statement runs once.
         SELECT array_agg(due.ctid), array_agg(due.lapsed), array_agg(due.seen) INTO _places, _lapsed, _seen
@@ -41,13 +42,15 @@ BEGIN
                 WHERE p.queue = _queue AND p.priority = lane AND p.phase IN ('waiting', 'leased')
                     AND p.due_at BETWEEN coalesce(_floors[lane + 2], '-infinity') AND _now
                 ORDER BY p.due_at, p.turn LIMIT _limit FOR UPDATE SKIP LOCKED) due
-            LIMIT _limit) due;
+            LIMIT _limit) due
+        WHERE NOT EXISTS (SELECT FROM payq_queues WHERE queue = _queue AND paused_until > _now);
     ELSE
         -- The CASE keeps the planner from payq_payments_due.
         SELECT ARRAY[p.ctid], ARRAY[p.token IS NOT NULL], ARRAY[p.turn <> p.seq] INTO _places, _lapsed, _seen
         FROM payq_payments p
         WHERE p.queue = _queue AND p.seq = (SELECT g.head FROM payq_groups g WHERE g.queue = _queue AND g.grp = _group)
             AND CASE WHEN p.phase IN ('waiting', 'leased') THEN p.due_at <= _now END
+            AND NOT EXISTS (SELECT FROM payq_queues WHERE queue = _queue AND paused_until > _now)
         FOR UPDATE OF p SKIP LOCKED;
     END IF;
     IF _places IS NULL THEN
@@ -63,7 +66,7 @@ BEGIN
         reason = CASE WHEN due.lapsed THEN 'lease expired' ELSE p.reason END
     FROM unnest(_places, _lapsed, _seen) due (place, lapsed, seen) WHERE p.ctid = due.place
     RETURNING p.seq, p.id, p.amount, p.currency, p.grp, p.priority, p.delay_ns, p.body, p.headers, p.deliveries,
-        p.turn, due.lapsed, due.seen, p.submitted_at;
+        p.turn, due.lapsed, due.seen, p.submitted_at, p.not_before;
 END $$;
 
 -- Records the end of lapsed leases with a seq above _after and up to _last, but for
@@ -96,4 +99,4 @@ BEGIN
     SELECT count(*), count(*) FILTER (WHERE phase = 'dead') INTO expired, died FROM ended;
 END $$;
 
-SELECT payq_pin('payq_take', 'payq_expire');
+SELECT payq_pin('payq_take_v6', 'payq_expire');

@@ -103,17 +103,40 @@ BEGIN
     END IF;
 END $$;
 
--- Completes one payment, and returns whether its group has a new head. A stale receipt
--- raises PQ001, which undoes the DELETE, and that lets the DELETE serve as the payment's lock.
+-- payq_ack, which also keeps an outcome for each item whose result isn't null. Its
+-- fields can be read without a lock, because they don't change while a lease is live.
+CREATE FUNCTION payq_ack_results(_queue bigint, _ids text[], _seqs bigint[], _generations bigint[], _tokens bytea[],
+    _retention_us bigint, _results bytea[], OUT acked bigint[], OUT advanced boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _outcomes payq_outcome[] := ARRAY(
+        SELECT (
+            SELECT ROW(p.amount, p.deliveries, p.submitted_at, NULL, p.currency, p.grp, item.result)::payq_outcome
+            FROM payq_payments p WHERE p.queue = _queue AND p.seq = item.seq AND item.result IS NOT NULL)
+        FROM unnest(_seqs, _results) item (seq, result));
+    _now timestamptz;
+BEGIN
+    SELECT * INTO acked, advanced FROM payq_ack(_queue, _ids, _seqs, _generations, _tokens, _retention_us);
+    _now := clock_timestamp();
+    UPDATE payq_ids i SET outcome = ROW((kept).amount, (kept).deliveries, (kept).submitted_at, _now, (kept).currency, (kept).grp, (kept).result)
+    FROM (
+        SELECT _outcomes[n] AS kept, (SELECT ctid FROM payq_ids WHERE queue = _queue AND id = _ids[n]) AS place
+        FROM unnest(acked) n WHERE _results[n] IS NOT NULL OFFSET 0) item
+    WHERE i.ctid = item.place;
+END $$;
+
+-- Completes one payment, with an outcome unless _result is null, and returns whether its
+-- group has a new head. A stale receipt raises PQ001, which undoes the DELETE, and that
+-- lets the DELETE serve as the payment's lock.
 --
 -- Transactional sends this with its COMMIT, and sets _transactional. It then raises PQ002
 -- unless this is still the transaction that Transactional began.
 CREATE FUNCTION payq_ack_one(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
-    _retention_us bigint, _transactional boolean) RETURNS boolean LANGUAGE plpgsql AS $$
+    _retention_us bigint, _transactional boolean, _result bytea DEFAULT NULL) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _now      timestamptz := clock_timestamp();
     _group    text        := '';
     _deadline timestamptz;
+    _outcome  payq_outcome;
 BEGIN
     IF _transactional AND current_setting('payq.transactional', true) IS DISTINCT FROM 'on' THEN
         RAISE SQLSTATE 'PQ002' USING MESSAGE = 'the transaction that Transactional began has ended';
@@ -124,7 +147,8 @@ BEGIN
         DELETE FROM payq_payments
         WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND due_at > _now
             AND grp = _group
-        RETURNING due_at INTO _deadline;
+        RETURNING due_at, amount, deliveries, submitted_at, currency
+        INTO _deadline, _outcome.amount, _outcome.deliveries, _outcome.submitted_at, _outcome.currency;
         EXIT WHEN FOUND OR _group <> '';
         SELECT grp INTO _group FROM payq_groups WHERE queue = _queue AND grp = (
             SELECT grp FROM payq_payments WHERE queue = _queue AND seq = _seq AND token = _token AND due_at > _now)
@@ -144,18 +168,21 @@ BEGIN
     END IF;
 
     INSERT INTO payq_tallies (queue, finished) VALUES (_queue, 1);
-    IF _retention_us > 0 THEN
-        UPDATE payq_ids SET forget_at = _now + _retention_us * interval '1 microsecond' WHERE queue = _queue AND id = _id;
+    IF _retention_us > 0 OR _result IS NOT NULL THEN
+        SELECT _now, _group, _result INTO _outcome.finished_at, _outcome.grp, _outcome.result;
+        UPDATE payq_ids SET forget_at = _now + nullif(_retention_us, 0) * interval '1 microsecond',
+            outcome = CASE WHEN _result IS NOT NULL THEN _outcome END
+        WHERE queue = _queue AND id = _id;
     END IF;
     RETURN CASE WHEN _group = '' THEN false ELSE payq_advance(_queue, _group, _seq) END;
 END $$;
 
 -- payq_ack_one for a caller's transaction. A refusal is rolled back, so that it leaves
 -- no lock there. xid is the transaction's id, if the group has a new head.
-CREATE FUNCTION payq_ack_tx(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
-    _retention_us bigint, OUT acked boolean, OUT xid bigint) LANGUAGE plpgsql AS $$
+CREATE FUNCTION payq_ack_tx_v6(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _retention_us bigint, _result bytea, OUT acked boolean, OUT xid bigint) LANGUAGE plpgsql AS $$
 BEGIN
-    IF payq_ack_one(_queue, _id, _seq, _generation, _token, _retention_us, false) THEN
+    IF payq_ack_one(_queue, _id, _seq, _generation, _token, _retention_us, false, _result) THEN
         xid := pg_current_xact_id()::text::bigint;
     END IF;
     acked := true;
@@ -193,4 +220,4 @@ BEGIN
     RETURN NEXT;
 END $$;
 
-SELECT payq_pin('payq_ack', 'payq_ack_one', 'payq_ack_tx', 'payq_settle');
+SELECT payq_pin('payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_tx_v6', 'payq_settle');

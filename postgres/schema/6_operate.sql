@@ -1,17 +1,17 @@
 -- The functions for operators.
 --
--- Each returns the status that it found, which shows whether it acted. Each reads
--- before it locks, so that a refusal neither waits nor hides a ready payment.
+-- One that takes an id returns the status that it found, which shows whether it acted.
+-- Each reads before it locks, so that a refusal neither waits nor hides a ready payment.
 
 -- Acts on a dead payment.
-CREATE FUNCTION payq_redrive(_queue bigint, _id text) RETURNS SETOF payq_status LANGUAGE plpgsql AS $$
+CREATE FUNCTION payq_redrive_v6(_queue bigint, _id text) RETURNS SETOF payq_status_v6 LANGUAGE plpgsql AS $$
 DECLARE
-    _status payq_status;
+    _status payq_status_v6;
     _place  tid;
 BEGIN
     PERFORM payq_await_standby(_queue);
     LOOP
-        SELECT * INTO _status FROM payq_lookup(_queue, _id);
+        SELECT * INTO _status FROM payq_lookup_v6(_queue, _id);
         IF NOT FOUND THEN
             RETURN;
         END IF;
@@ -23,15 +23,45 @@ BEGIN
     RETURN NEXT _status;
 END $$;
 
--- Acts on a payment that is neither in flight nor finished.
-CREATE FUNCTION payq_cancel(_queue bigint, _id text, _retention_us bigint) RETURNS SETOF payq_status
+-- Completes a dead payment, with an outcome.
+CREATE FUNCTION payq_resolve(_queue bigint, _id text, _retention_us bigint, _result bytea) RETURNS SETOF payq_status_v6
 LANGUAGE plpgsql AS $$
 DECLARE
-    _status payq_status;
+    _status payq_status_v6;
     _locked record;
 BEGIN
     PERFORM payq_await_standby(_queue);
-    SELECT * INTO _status FROM payq_lookup(_queue, _id);
+    LOOP
+        SELECT * INTO _status FROM payq_lookup_v6(_queue, _id);
+        IF NOT FOUND THEN
+            RETURN;
+        END IF;
+        EXIT WHEN _status.state <> 'dead';
+        PERFORM FROM payq_groups WHERE queue = _queue AND grp = _status.grp FOR UPDATE;
+        SELECT ctid AS place, deliveries INTO _locked FROM payq_payments
+        WHERE queue = _queue AND seq = _status.seq AND phase = 'dead' FOR UPDATE;
+        CONTINUE WHEN NOT FOUND;
+        UPDATE payq_ids
+        SET outcome = ROW(_status.amount, _locked.deliveries, _status.submitted_at, clock_timestamp(), _status.currency, _status.grp, _result)
+        WHERE queue = _queue AND id = _id;
+        PERFORM payq_finish(_queue, ARRAY[_locked.place], false, _retention_us);
+        IF _status.grp <> '' THEN
+            PERFORM payq_advance(_queue, _status.grp, _status.seq);
+        END IF;
+        EXIT;
+    END LOOP;
+    RETURN NEXT _status;
+END $$;
+
+-- Acts on a payment that is neither in flight nor finished.
+CREATE FUNCTION payq_cancel_v6(_queue bigint, _id text, _retention_us bigint) RETURNS SETOF payq_status_v6
+LANGUAGE plpgsql AS $$
+DECLARE
+    _status payq_status_v6;
+    _locked record;
+BEGIN
+    PERFORM payq_await_standby(_queue);
+    SELECT * INTO _status FROM payq_lookup_v6(_queue, _id);
     IF NOT FOUND THEN
         RETURN;
     ELSIF _status.state NOT IN ('in_flight', 'completed', 'canceled') THEN
@@ -40,10 +70,10 @@ BEGIN
         WHERE p.queue = _queue AND p.seq = _status.seq FOR UPDATE;
         IF NOT FOUND THEN
             -- It has finished since. If its id is in use again, it was unknown in between.
-            RETURN QUERY SELECT * FROM payq_lookup(_queue, _id) WHERE state IN ('completed', 'canceled');
+            RETURN QUERY SELECT * FROM payq_lookup_v6(_queue, _id) WHERE state IN ('completed', 'canceled');
             RETURN;
         END IF;
-        _status := payq_describe(_locked.payment, clock_timestamp());
+        _status := payq_describe_v6(_locked.payment, clock_timestamp());
         IF _status.state <> 'in_flight' THEN
             PERFORM payq_finish(_queue, ARRAY[_locked.place], true, _retention_us);
             IF _status.grp <> '' AND _status.state <> 'blocked' THEN
@@ -86,4 +116,12 @@ BEGIN
     RETURN QUERY SELECT cardinality(_places)::bigint, head_seq, '', false;
 END $$;
 
-SELECT payq_pin('payq_redrive', 'payq_cancel', 'payq_cancel_group');
+-- Pauses the queue for at least _length_us from now. Zero ends the pause.
+CREATE FUNCTION payq_pause(_queue bigint, _length_us bigint) RETURNS SETOF void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE payq_queues
+    SET paused_until = CASE WHEN _length_us > 0 THEN greatest(paused_until, clock_timestamp() + _length_us * interval '1 microsecond') END
+    WHERE queue = _queue;
+END $$;
+
+SELECT payq_pin('payq_redrive_v6', 'payq_resolve', 'payq_cancel_v6', 'payq_cancel_group', 'payq_pause');

@@ -2,14 +2,20 @@
 
 -- Tells a program which of its waiting receivers to wake. For each of _groups,
 -- and for the whole queue under the empty name, it returns how many payments are
--- ready (up to _most) and how soon another is due (up to _horizon_us).
+-- ready (up to _most) and how soon another is due (up to _horizon_us). During a pause
+-- nothing is ready, and the next thing due is the pause's end.
 CREATE FUNCTION payq_outlook(_queue bigint, _groups text[], _most bigint, _horizon_us bigint, _floors timestamptz[])
 RETURNS TABLE (grp text, ready bigint, next_us bigint) LANGUAGE plpgsql AS $$
 DECLARE
     _now     timestamptz := clock_timestamp();
     _horizon timestamptz := _now + _horizon_us * interval '1 microsecond';
+    _resumes timestamptz := (SELECT paused_until FROM payq_queues WHERE queue = _queue);
 BEGIN
     PERFORM payq_require_primary();
+    IF _resumes > _now THEN
+        RETURN QUERY SELECT '', 0::bigint, (extract(epoch FROM least(_resumes, _horizon) - _now) * 1000000)::bigint;
+        RETURN;
+    END IF;
     IF _most > 0 THEN
         SELECT count(*) INTO ready FROM (
             SELECT FROM generate_series(1, -1, -1) lane, LATERAL (
@@ -59,7 +65,8 @@ END $$;
 
 -- Until a vacuum, payq_payments_due begins with the entries of payments that have
 -- left. This finds, for each priority from the lowest, a time below which no
--- payment is due or can come to be, so that a search can start there.
+-- payment is due or can come to be, so that a search can start there. The SQL calls
+-- these times floors, and the Go code keeps them in its scanStart.
 --
 -- Whatever sets due_at first has a transaction id, and then reads the clock. So
 -- once every transaction up to mark_xid has ended, none can add an entry below

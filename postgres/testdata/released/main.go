@@ -1,12 +1,12 @@
 // This program is built against the first release by upgrade_test.go. It fills a queue,
-// prints "working", and then submits and books payments until its input ends. Last it
-// prints how many it submitted, how many it booked, and its workers' longest stall.
+// prints "working", and then submits and books payments until its input ends. It answers
+// each line with its workers' longest stall. Last it prints how many it submitted and booked.
 package main
 
 import (
+	"bufio"
 	"context"
 	"fmt"
-	"io"
 	"log"
 	"os"
 	"strconv"
@@ -89,13 +89,21 @@ func main() {
 		}
 	})
 	fmt.Println("working")
-	must(io.Copy(io.Discard, os.Stdin))
+	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
+		mu.Lock()
+		fmt.Println(int64(stall))
+		mu.Unlock()
+	}
 	stop()
 	running.Wait()
 	check(q.Close())
 
 	q = open() // as after a restart
 	must(q.Stats(ctx))
+	for _, err := range q.List(ctx, payq.StateReady) {
+		check(err)
+		break
+	}
 	check(q.Close())
-	fmt.Println(submitted, booked, int64(stall))
+	fmt.Println(submitted, booked)
 }
