@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -168,13 +169,15 @@ func TestBatchThatWaitsForOneGroupLetsGoOfTheOthers(t *testing.T) {
 	require.NoError(t, audit(q.Queue))
 }
 
-// inOneRound makes the calls while q's pool is empty, so that they share a transaction.
+// inOneRound makes the calls while q's pool and its reserve are in use, so that they share a transaction.
 func inOneRound[K comparable, R any](t *testing.T, c *combiner[K, R], calls ...func() error) []*queuetest.Call {
 	var started []*queuetest.Call
-	for range c.queue.db.pool.Stat().MaxConns() {
-		conn, err := c.queue.db.pool.Acquire(t.Context())
-		require.NoError(t, err)
-		defer conn.Release()
+	for _, pool := range []*pgxpool.Pool{c.queue.db.pool.Pool, c.queue.db.pool.reserve} {
+		for range pool.Stat().MaxConns() {
+			conn, err := pool.Acquire(t.Context())
+			require.NoError(t, err)
+			defer conn.Release()
+		}
 	}
 	for _, call := range calls {
 		started = append(started, start(t, call))

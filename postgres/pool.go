@@ -55,6 +55,8 @@ func joinPool(pool *pgxpool.Pool) (*sharedPool, error) {
 		cfg := pool.Config()
 		cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = reserveSize, 0, 0
 		cfg.MaxConnIdleTime, cfg.HealthCheckPeriod = reserveIdleTime, reserveIdleTime
+		// The caller can't reset the reserve after an outage, so it trusts no idle connection.
+		cfg.ShouldPing = func(context.Context, pgxpool.ShouldPingParams) bool { return true }
 		reserve, err := pgxpool.NewWithConfig(context.Background(), cfg)
 		if err != nil {
 			return nil, err
