@@ -47,32 +47,25 @@ type Payment struct {
 
 // Validate returns the [ErrInvalid] that a submit of p would get, or nil.
 func (p Payment) Validate() error {
-	return cmp.Or(validateFields(&p), validateNew(&p), spec.CheckHeaders(p.Headers))
+	return cmp.Or(validateFields(&p, false), spec.CheckHeaders(p.Headers))
 }
 
-// validateNew makes the checks that a stored payment doesn't have to pass.
-func validateNew(p *Payment) error {
-	const byteOrderMark = "\uFEFF"
-	// With the mark, the first id of a file would differ from the same id read elsewhere,
-	// and be paid twice.
-	const hasMark = " begins with a byte-order mark (U+FEFF), as the first line of a file can; remove it"
-	switch {
-	case strings.HasPrefix(p.ID, byteOrderMark):
-		return spec.Invalid("ID" + hasMark)
-	case strings.HasPrefix(p.Group, byteOrderMark):
-		return spec.Invalid("Group" + hasMark)
-	case !p.NotBefore.IsZero() && time.Until(p.NotBefore) > spec.MaxDuration:
-		return fmt.Errorf("%w: NotBefore is %v, and must be at most 10 years (87600h) ahead", ErrInvalid, p.NotBefore.Round(0))
+// checkNewName refuses a byte-order mark before an id or a group. With the mark, the first
+// id of a file would differ from the same id read elsewhere, and be paid twice.
+func checkNewName(field, name string, stored bool) error {
+	if !stored && strings.HasPrefix(name, "\uFEFF") {
+		return spec.Invalid(field + " begins with a byte-order mark (U+FEFF), as the first line of a file can; remove it")
 	}
-	return nil
+	return spec.CheckName(field, name)
 }
 
 // validateFields checks all but the headers. It is on the path of every submit, so it
-// calls a check only for a field that is set and isn't plain ASCII.
-func validateFields(p *Payment) error {
+// calls a check only for a field that is set and isn't plain ASCII. A stored payment is
+// spared the rules that are newer than it may be, or that depend on the clock.
+func validateFields(p *Payment, stored bool) error {
 	var err error
 	if p.ID == "" || !spec.IsPlain(p.ID, spec.MaxNameBytes) {
-		err = spec.CheckName("ID", p.ID)
+		err = checkNewName("ID", p.ID, stored)
 	}
 	if err == nil && p.Amount <= 0 {
 		err = fmt.Errorf("%w: Amount is %d, and must be above 0", ErrInvalid, p.Amount)
@@ -81,13 +74,16 @@ func validateFields(p *Payment) error {
 		err = spec.CheckText("Currency", p.Currency, spec.MaxCurrencyBytes)
 	}
 	if err == nil && p.Group != "" && !spec.IsPlain(p.Group, spec.MaxNameBytes) {
-		err = spec.CheckName("Group", p.Group)
+		err = checkNewName("Group", p.Group, stored)
 	}
 	if err == nil && p.Priority != PriorityNormal {
 		err = p.Priority.check()
 	}
 	if err == nil && p.Delay != 0 {
 		err = spec.CheckDuration("Delay", p.Delay)
+	}
+	if err == nil && !p.NotBefore.IsZero() && !stored && time.Until(p.NotBefore) > spec.MaxDuration {
+		err = fmt.Errorf("%w: NotBefore is %v, and must be at most 10 years (87600h) ahead", ErrInvalid, p.NotBefore.Round(0))
 	}
 	if err == nil && p.Body != "" {
 		err = spec.CheckBody(p.Body)

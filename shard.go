@@ -137,6 +137,9 @@ func newShard(q *Queue, number int) *shard {
 // nanoseconds on a clock that never goes back, and no duration is long enough to overflow.
 func (s *shard) lockAndFireTimers() instant {
 	s.mu.Lock()
+	if now := s.now(); now < s.due {
+		return now
+	}
 	return s.fireDueTimers()
 }
 
@@ -249,7 +252,9 @@ func (s *shard) enterState(e *entry, state State, at instant) {
 	case StateInFlight:
 		s.setTimer(&s.leases[e.priority.rank()], e)
 	case StateDead:
-		s.noteIfIdle()
+		if !s.busy() {
+			s.noteIdle()
+		}
 	}
 }
 
@@ -337,7 +342,9 @@ func (s *shard) remove(e *entry, state State, outcome []byte, forgetAt instant) 
 	if s.q.cfg.Capacity > 0 {
 		s.q.unfinished.Add(-1)
 	}
-	s.noteIfIdle()
+	if !s.busy() {
+		s.noteIdle()
+	}
 	return newHead
 }
 
@@ -346,11 +353,8 @@ func (s *shard) busy() bool {
 	return s.counts[StateReady]|s.counts[StateDelayed]|s.counts[StateInFlight] != 0
 }
 
-// noteIfIdle tells WaitIdle if the shard has run out of work.
-func (s *shard) noteIfIdle() {
-	if s.busy() {
-		return
-	}
+// noteIdle tells WaitIdle that the shard has run out of work.
+func (s *shard) noteIdle() {
 	s.idleCount++
 	if s.idleWanted {
 		s.idleWanted = false

@@ -96,11 +96,6 @@ func (b *slab) find(s slot) *entry {
 // ID implements idset.Slots.
 func (b *slab) ID(s uint32) string { return b.at(slot(s)).id }
 
-func (b *slab) prefetch(s slot) {
-	address := cpu.Address(b.at(s))
-	cpu.Prefetch(address, address+cpu.CacheLine)
-}
-
 // alloc returns a free entry, in which only the slot is set.
 func (b *slab) alloc() *entry {
 	if len(b.open) == 0 {
@@ -189,7 +184,8 @@ func (r *readyLists) oldest(b *slab, rank int) *entry {
 	l := &r.lists[rank]
 	e := b.at(l.head)
 	if l.head != l.tail {
-		b.prefetch(e.next) // it is taken next, and under a long backlog it has left the cache
+		next := cpu.Address(b.at(e.next)) // it is taken next, and under a long backlog it has left the cache
+		cpu.Prefetch(next, next+cpu.CacheLine)
 	}
 	return e
 }

@@ -61,16 +61,11 @@ func (q *Queue) prepare(sub *submission, p *Payment) error {
 	// Looking up the id will miss the cache. The prefetch overlaps that wait with the work below.
 	s, hash := q.shardOf(p.ID), q.hasher.Hash(p.ID)
 	s.ids.Prefetch(hash)
-	if err := validateFields(p); err != nil {
+	if err := validateFields(p, sub.stored); err != nil {
 		return err
 	}
-	if !sub.stored {
-		if err := validateNew(p); err != nil {
-			return err
-		}
-		if !p.NotBefore.IsZero() {
-			sub.notBefore = q.clock.FromWall(p.NotBefore)
-		}
+	if !p.NotBefore.IsZero() {
+		sub.notBefore = q.clock.FromWall(p.NotBefore)
 	}
 	if len(p.Headers) > 0 {
 		sub.headers = record.PackHeaders(p.Headers)
