@@ -52,7 +52,7 @@ func bubble(t *testing.T, cfg payq.Config, test func(r *rig)) {
 		require.NoError(t, err)
 		t.Cleanup(func() { require.NoError(t, q.Close()) })
 		faulty := queuetest.NewFaulty(q)
-		test(&rig{T: t, queue: queuetest.Drive(t, q), faulty: faulty, served: withResults{faulty}})
+		test(&rig{T: t, queue: queuetest.Drive(t, q), faulty: faulty, served: faulty})
 	})
 }
 

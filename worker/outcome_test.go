@@ -11,7 +11,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/backend"
 	"github.com/payq/payq/internal/heartbeat"
 	"github.com/payq/payq/internal/outcome"
 	"github.com/payq/payq/internal/queuetest"
@@ -19,15 +18,6 @@ import (
 )
 
 const maxResult = 64 << 10
-
-// withResults adds AckResult to the faulty queue.
-type withResults struct{ *queuetest.Faulty }
-
-func (q withResults) AckResult(ctx context.Context, id string, r payq.Receipt, result string) error {
-	return q.Interceptor(ctx, "AckResult", func(inner backend.Queue) error {
-		return inner.(*payq.Queue).AckResult(ctx, id, r, result)
-	})
-}
 
 func TestLastResultThatWasSetIsStored(t *testing.T) {
 	for name, result := range map[string]string{"empty": "", "bytes": "\x00\xff", "longest": strings.Repeat("r", maxResult)} {
@@ -120,7 +110,7 @@ func TestHandlerThatAcksItselfCanReadItsResult(t *testing.T) {
 			assert.NoError(r, worker.SetResult(ctx, "ch_1"))
 			result, set := outcome.Result(context.WithoutCancel(ctx))
 			assert.True(r, set)
-			assert.NoError(r, withResults{r.faulty}.AckResult(ctx, m.ID, m.Receipt, result))
+			assert.NoError(r, r.faulty.AckResult(ctx, m.ID, m.Receipt, result))
 			return worker.ErrSettled
 		})
 		r.submit("a")
