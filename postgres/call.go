@@ -18,12 +18,12 @@ type call struct {
 	function string
 	args     []any
 	// scan reads one row. What it reads counts only once the call has returned nil.
-	scan func(row pgx.Rows) error
+	scan func(row pgx.Row) error
 }
 
 // into is a scan for a call that returns one row at most.
-func into(columns ...any) func(pgx.Rows) error {
-	return func(row pgx.Rows) error { return row.Scan(columns...) }
+func into(columns ...any) func(pgx.Row) error {
+	return func(row pgx.Row) error { return row.Scan(columns...) }
 }
 
 func (c call) read(rows pgx.Rows) error {

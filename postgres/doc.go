@@ -3,9 +3,9 @@
 //
 // Call [Migrate] once for each release, and [New] in every process. A [Queue] has
 // the methods, types and errors of [payq.Queue], so packages worker, lock and
-// metrics run on it unchanged. [Queue.SubmitTx], [Queue.AckTx] and
-// [Queue.Transactional] tie a payment's fate to the caller's own transaction, so
-// that a ledger write happens exactly once.
+// metrics run on it unchanged. A [Tx], [Queue.Transactional] and
+// [Queue.TransactionalSQL] tie a payment's fate to a transaction of pgx or of
+// database/sql, so that a ledger write happens exactly once.
 //
 // Any call can get [payq.ErrUnavailable]. After that, or after a context that ends
 // in mid-call, the call's outcome is unknown and a retry is safe: a lease that

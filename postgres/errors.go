@@ -2,6 +2,8 @@ package postgres
 
 import (
 	"context"
+	"database/sql"
+	"database/sql/driver"
 	"errors"
 	"fmt"
 	"io"
@@ -22,6 +24,7 @@ const (
 	classSystemError           = "58" // an I/O error, or a pooler that has lost its server
 	featureNotSupported        = "0A000"
 	readOnlySQLTransaction     = "25006"
+	noActiveSQLTransaction     = "25P01"
 	idleInTransactionTimeout   = "25P03"
 	transactionTimeout         = "25P04"
 	invalidSQLStatementName    = "26000"
@@ -46,8 +49,9 @@ const (
 
 // sqlState returns "" for an error that didn't come from a server.
 func sqlState(err error) string {
-	if refusal := (*pgconn.PgError)(nil); errors.As(err, &refusal) {
-		return refusal.Code
+	var refusal interface{ SQLState() string } // the errors of both pgx and lib/pq
+	if errors.As(err, &refusal) {
+		return refusal.SQLState()
 	}
 	return ""
 }
@@ -65,7 +69,7 @@ func isOutage(err error) bool {
 		var connecting *pgconn.ConnectError
 		var network net.Error
 		return errors.As(err, &connecting) || errors.As(err, &network) ||
-			errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, pgconn.ErrConnClosed)
+			errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, pgconn.ErrConnClosed) || errors.Is(err, driver.ErrBadConn)
 	default:
 		return slices.Contains([]string{classConnectionException, classInsufficientResources, classSystemError}, code[:min(len(code), 2)])
 	}
@@ -93,7 +97,7 @@ func translateInTx(ctx context.Context, err error) error {
 		return ctx.Err()
 	case errors.Is(err, puddle.ErrClosedPool):
 		return fmt.Errorf("%w: %w", payq.ErrClosed, err)
-	case errors.Is(err, pgx.ErrTxClosed):
+	case errors.Is(err, pgx.ErrTxClosed), errors.Is(err, sql.ErrTxDone):
 		return fmt.Errorf("%w: %w", payq.ErrInvalid, err)
 	case isOutage(err):
 		return unavailable(err)

@@ -30,7 +30,7 @@ type statusRow struct {
 	lapsed bool
 }
 
-func (s *statusRow) scan(row pgx.Rows) error {
+func (s *statusRow) scan(row pgx.Row) error {
 	var state string
 	err := row.Scan(paymentColumns(&s.seq, &s.Payment, &s.Deliveries, &state, &s.lapsed, &s.Delivered,
 		(*storedTime)(&s.SubmittedAt), (*storedTime)(&s.VisibleAt), (*storedTime)(&s.DiedAt), &s.Owner, (*storedBytes)(&s.Reason),
@@ -128,7 +128,7 @@ func (q *Queue) list(ctx context.Context, invalid error, readPage func(left seqR
 
 // statuses calls a function of the queue that returns statuses.
 func (q *Queue) statuses(ctx context.Context, exec executor, function string, args ...any) (rows []statusRow, err error) {
-	err = exec(ctx, call{function, append([]any{q.number}, args...), func(row pgx.Rows) error {
+	err = exec(ctx, call{function, append([]any{q.number}, args...), func(row pgx.Row) error {
 		rows = append(rows, statusRow{})
 		return rows[len(rows)-1].scan(row)
 	}})

@@ -115,7 +115,7 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 	)
 	columns := paymentColumns(&seq, &m.Payment, &m.Deliveries, &generation, &lapsed, &m.Redelivered, &m.SubmittedAt, (*storedTime)(&m.NotBefore))
 	args := []any{q.number, limit, terms.Group, micros(terms.Visibility), terms.Owner, q.cfg.MaxDeliveries, token[:], q.scanStart.use()}
-	err := q.db.runOn(ctx, conn, call{"payq_take_v6", args, func(row pgx.Rows) error {
+	err := q.db.runOn(ctx, conn, call{"payq_take_v6", args, func(row pgx.Row) error {
 		m = payq.Message{Deadline: deadline}
 		if err := row.Scan(columns...); err != nil {
 			return err

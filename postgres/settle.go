@@ -25,6 +25,11 @@ func newAcknowledgement(id string, r payq.Receipt) acknowledgement {
 	return acknowledgement{id: id, receipt: r, answer: spec.CheckName("ID", id)}
 }
 
+func (a acknowledgement) withResult(result string) acknowledgement {
+	a.result, a.answer = []byte(result), cmp.Or(a.answer, spec.CheckResult(result))
+	return a
+}
+
 // receiptColumns returns the three columns that a receipt must match.
 func receiptColumns(r payq.Receipt) (seq, generation int64, token []byte) {
 	fields := spec.Receipt(r)
@@ -44,9 +49,7 @@ func (q *Queue) Ack(ctx context.Context, id string, r payq.Receipt) error {
 // its id is remembered. [Queue.Lookup] and [Queue.Wait] show it. A result is any bytes, up
 // to 64 KiB. A longer one gets [payq.ErrInvalid], and leaves the lease live.
 func (q *Queue) AckResult(ctx context.Context, id string, r payq.Receipt, result string) error {
-	a := newAcknowledgement(id, r)
-	a.result, a.answer = []byte(result), cmp.Or(a.answer, spec.CheckResult(result))
-	return q.ackOne(ctx, a)
+	return q.ackOne(ctx, newAcknowledgement(id, r).withResult(result))
 }
 
 func (q *Queue) ackOne(ctx context.Context, a acknowledgement) error {

@@ -3,7 +3,6 @@ package postgres
 import (
 	"bytes"
 	"context"
-	"errors"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -109,73 +108,9 @@ func TestCallThatIsCutOffBeforeItsCommitHoldsNoLock(t *testing.T) {
 	})
 }
 
-func TestSuccessorTakesOverFromATransactionalWorkerThatIsCutOff(t *testing.T) {
-	directAndPooled(t, func(t *testing.T, shared *site) {
-		for name, cut := range map[string]func(pgtest.Message) bool{
-			"at its ack": sent("payq_ack_one"),
-			"at the answer to its ack": func(m pgtest.Message) bool {
-				return m.Direction == pgtest.ToClient && bytes.Contains(m.Data, []byte("payq_ack_one"))
-			},
-			// No timeout of the server's runs between a statement and its Sync message.
-			"inside a statement": afterSeeing(sent("INSERT INTO"), func(m pgtest.Message) bool { return m.Direction == pgtest.ToServer && m.Type == 'S' }),
-		} {
-			t.Run(name, func(t *testing.T) {
-				t.Parallel()
-				s := newSiteAt(t, shared.admin.Config().ConnString())
-				s.url = shared.url
-				book := s.ledger()
-				s.exec("ALTER TABLE " + s.table("ledger") + " ADD UNIQUE (id)") // so that the successor meets the function's lock
-				cfg := Config{VisibilityTimeout: shortLease, PollInterval: moment}
-				q := s.open(cfg)
-				frozen, proxy := s.openThroughProxy(cfg)
-				defer proxy.Close()
-				q.MustSubmit(inGroup("g", "g1"))
-				m := frozen.Take("g1")
-				stalled := proxy.StallWhen(cut)
-				ctx, cancel := context.WithTimeout(t.Context(), shortLease)
-				defer cancel()
-				start(t, func() error { return frozen.Transactional(book)(ctx, m) })
-				await(t, stalled)
-				proxy.Isolate()
-
-				require.NoError(t, start(t, func() error { return q.Submit(t.Context(), inGroup("g", "g2")) }).Result())
-				work(t, q, q.Transactional(book), worker.Config{})
-				awaitIdle(t, q)
-				s.requireBookedInOrder(2)
-			})
-		}
-	})
-}
-
-// afterSeeing matches what then does, once a message has matched first.
-func afterSeeing(first, then func(pgtest.Message) bool) func(pgtest.Message) bool {
-	seen := false
-	return func(m pgtest.Message) bool {
-		seen = seen || first(m)
-		return seen && then(m)
-	}
-}
-
-func TestServerAloneEndsAnIdleTransactionAfterTheTimeout(t *testing.T) {
-	t.Parallel()
-	s, q := newQueue(t)
-	m := q.SubmitAndTake(pay("a"))
-	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-	defer cancel()
-	err := q.Transactional(func(_ context.Context, tx pgx.Tx, _ payq.Message) error {
-		require.NoError(t, q.Close()) // so that no handle calls payq_end_overdue
-		eventually(t, func() bool {
-			return s.count("SELECT count(*) FROM pg_stat_activity WHERE pid = $1", tx.Conn().PgConn().PID()) == 0
-		})
-		return nil
-	})(ctx, m)
-	require.ErrorIs(t, err, payq.ErrClosed)
-}
-
 func TestSilentConnectionsCostNoLease(t *testing.T) {
 	directAndPooled(t, func(t *testing.T, s *site) {
-		book := s.ledger()
-		for _, silence := range []string{"payq_settle", "payq_ack", "payq.transactional", "every connection"} {
+		for _, silence := range []string{"payq_settle", "payq_ack", "every connection"} {
 			t.Run(silence, func(t *testing.T) {
 				t.Parallel()
 				s := *s
@@ -193,9 +128,6 @@ func TestSilentConnectionsCostNoLease(t *testing.T) {
 					}
 					time.Sleep(shortLease + time.Second)
 					return ctx.Err()
-				}
-				if silence == "payq.transactional" {
-					handler = q.Transactional(book)
 				}
 				work(t, q, handler, worker.Config{Concurrency: 1})
 				if silence != "every connection" {
@@ -216,64 +148,6 @@ func openEveryConnection(t *testing.T, pool *pgxpool.Pool) {
 		require.NoError(t, err)
 		defer conn.Release()
 	}
-}
-
-func TestAckThatWaitsForSeveralLeasesStillCompletes(t *testing.T) {
-	directAndPooled(t, func(t *testing.T, s *site) {
-		book := s.ledger()
-		cfg := Config{VisibilityTimeout: shortLease, PollInterval: moment, MaxDeliveries: 1}
-		q, runs := s.open(cfg), new(atomic.Int32)
-		q.MustSubmit(inGroup("g", "g1"), inGroup("h", "h1"))
-		tx := s.submitUncommitted(pgx.ReadCommitted, q, inGroup("g", "g2"))
-		require.NoError(t, q.SubmitTx(t.Context(), tx, inGroup("h", "h2")))
-		transactional := q.Transactional(book)
-		work(t, q, func(ctx context.Context, m payq.Message) error {
-			runs.Add(1)
-			if m.Group == "h" {
-				return transactional(ctx, m)
-			}
-			return nil
-		}, worker.Config{})
-		time.Sleep(5 * shortLease / 2)
-		q.RequireState(payq.StateInFlight, "g1", "h1")
-		require.NoError(t, tx.Commit(t.Context()))
-		awaitIdle(t, q)
-		q.RequireState(payq.StateCompleted, "g1", "g2", "h1", "h2")
-		require.EqualValues(t, 4, runs.Load())
-		s.requireBookedInOrder(2)
-	})
-}
-
-func TestAckThatWaitsPastTheTimeoutUsesNoDelivery(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	q, book := s.open(Config{MaxDeliveries: 1}), s.ledger()
-	q.MustSubmit(inGroup("g", "g1"))
-	tx := s.submitUncommitted(pgx.ReadCommitted, q, inGroup("g", "g2"))
-	work(t, q, q.Transactional(book), worker.Config{Timeout: time.Second})
-	eventually(t, func() bool {
-		stats := q.MustStats()
-		require.Zero(t, stats.Dead)
-		return stats.Delivered > 1
-	})
-	require.NoError(t, tx.Commit(t.Context()))
-	awaitIdle(t, q)
-	s.requireBookedInOrder(2)
-}
-
-func TestWaitForAConnectionDoesNotCountAgainstTheTimeout(t *testing.T) {
-	t.Parallel()
-	const payments = 16
-	s := newSite(t)
-	q, book := s.open(Config{MaxDeliveries: 1}, maxConns(3)), s.ledger()
-	q.MustSubmitBatch(series("p", "", payments)...)
-	work(t, q, q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
-		time.Sleep(500 * time.Millisecond)
-		return errors.Join(book(ctx, tx, m), ctx.Err())
-	}), worker.Config{Timeout: 2 * time.Second})
-	awaitIdle(t, q)
-	s.requireBookedInOrder(payments)
-	require.EqualValues(t, payments, q.MustStats().Delivered)
 }
 
 func TestLeasesAreKeptWhileHandlersFillThePool(t *testing.T) {

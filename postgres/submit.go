@@ -70,6 +70,10 @@ func (q *Queue) submitShared(ctx context.Context, conn *pgx.Conn, _ struct{}, it
 // get [payq.ErrSkipped]. A large batch takes several transactions, so after an error of
 // the whole call some of it may have been accepted.
 func (q *Queue) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
+	return q.submitBatch(ctx, q.db.runBatch, q.announcer.committed, ps)
+}
+
+func (q *Queue) submitBatch(ctx context.Context, exec executor, announce func(xid int64), ps []payq.Payment) error {
 	if err := cmp.Or(q.enter(ctx), spec.CheckBatch(len(ps))); err != nil {
 		return err
 	}
@@ -77,7 +81,7 @@ func (q *Queue) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
 	held := map[string]bool{}
 	for len(errs) < len(ps) {
 		items := nextChunk(ps[len(errs):])
-		if err := q.submit(ctx, q.db.runBatch, q.announcer.committed, items, held); err != nil {
+		if err := q.submit(ctx, exec, announce, items, held); err != nil {
 			return err
 		}
 		for i := range items {

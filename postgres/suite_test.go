@@ -16,6 +16,7 @@ import (
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/backend"
 	"github.com/payq/payq/internal/locktest"
+	"github.com/payq/payq/internal/pgtest"
 	"github.com/payq/payq/internal/queuetest"
 )
 
@@ -54,24 +55,8 @@ func TestLock(t *testing.T) {
 
 // audit checks a queue's tables against each other, in one snapshot.
 func audit(q *Queue) error {
-	const query = `
-		WITH p AS MATERIALIZED (SELECT seq, id, grp, phase, token, turn FROM @.payq_payments WHERE queue = $1),
-			i AS MATERIALIZED (SELECT * FROM @.payq_ids WHERE queue = $1),
-			g AS MATERIALIZED (SELECT * FROM @.payq_groups WHERE queue = $1),
-			heads AS MATERIALIZED (SELECT grp, min(seq) AS head FROM p WHERE grp <> '' GROUP BY grp)
-		SELECT ARRAY(
-			SELECT 'a payment has no id, or a finished one' WHERE EXISTS (
-				SELECT seq, id FROM p EXCEPT SELECT seq, id FROM i WHERE forget_at IS NULL AND NOT canceled)
-			UNION ALL SELECT 'a group has the wrong head' WHERE EXISTS (
-				(SELECT grp, head FROM g EXCEPT TABLE heads) UNION ALL (TABLE heads EXCEPT SELECT grp, head FROM g))
-			UNION ALL SELECT 'a head is blocked, or another payment is not' WHERE EXISTS (
-				SELECT FROM p WHERE (phase = 'blocked') <> (grp <> '' AND seq NOT IN (SELECT head FROM heads)))
-			UNION ALL SELECT 'a token is out of step with its phase' WHERE EXISTS (
-				SELECT FROM p WHERE (token IS NOT NULL) <> (phase IN ('leased', 'last_lease')) OR turn < seq)
-			UNION ALL SELECT 'the tallies are wrong' WHERE (SELECT count(*) FROM i) - (SELECT count(*) FROM p)
-				<> (SELECT coalesce(sum(finished), 0) FROM @.payq_tallies WHERE queue = $1))`
 	var broken []string
-	err := q.db.pool.QueryRow(context.Background(), strings.ReplaceAll(query, "@", q.db.schema), q.number).Scan(&broken)
+	err := q.db.pool.QueryRow(context.Background(), pgtest.AuditQuery(q.db.schema), q.number).Scan(&broken)
 	if err == nil && len(broken) > 0 {
 		err = fmt.Errorf("%s", strings.Join(broken, "; "))
 	}

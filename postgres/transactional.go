@@ -3,16 +3,17 @@ package postgres
 import (
 	"cmp"
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"math"
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/heartbeat"
+	"github.com/payq/payq/internal/outcome"
 	"github.com/payq/payq/internal/spec"
 	"github.com/payq/payq/worker"
 )
@@ -27,13 +28,16 @@ const (
 	ackIdleTimeout = 5 * time.Second
 	// maxApplicationName leaves room for a label in the 63 bytes of an application_name.
 	maxApplicationName = 44
+	// markQuery finds a row only in the transaction that markTransaction has marked.
+	markQuery = "SELECT WHERE current_setting('payq.transactional', true) = 'on'"
 )
 
 var errTransactionEnded = errors.New("the function given to Transactional ended its transaction, so its writes may or may not be committed")
 
 // Transactional returns a handler that begins a transaction at the database's default
 // isolation level, calls fn, acks the payment in that transaction, and commits. What fn
-// writes through it then happens exactly once for each payment.
+// writes through it then happens exactly once for each payment. A result that fn sets with
+// [worker.SetResult] is part of the same commit.
 //
 // If fn fails, or the ack or the commit does, all is rolled back and the handler returns
 // that error, so the delivery has failed. Otherwise the handler returns [worker.ErrSettled].
@@ -48,6 +52,46 @@ var errTransactionEnded = errors.New("the function given to Transactional ended 
 // count against their Timeout. A pool of one connection ends [worker.Run] with
 // [payq.ErrInvalid]. A nil fn gives a nil handler.
 func (q *Queue) Transactional(fn func(context.Context, pgx.Tx, payq.Message) error) worker.Handler {
+	return transactional(q, q.beginPgx, fn)
+}
+
+// TransactionalSQL is [Queue.Transactional] for database/sql. db must lead to the queue's
+// database, through pgx's stdlib driver or lib/pq. It can draw on the queue's own pool, by
+// way of stdlib.OpenDBFromPool. Whether it does or not, the handlers take the same turns as
+// those of Transactional, so the size of the queue's pool limits how many run at once.
+//
+// fn must call neither Commit nor Rollback, not even in a defer statement. A [sql.Tx] can't
+// refuse those calls, and doesn't tell afterwards which of them ended it, so after either the
+// payment is rejected. To roll back, return an error.
+//
+// A db that is closed, or whose first connection is refused for a lasting reason such as a
+// wrong password, ends [worker.Run] with that error. A nil db or fn gives a nil handler.
+func (q *Queue) TransactionalSQL(db *sql.DB, fn func(context.Context, *sql.Tx, payq.Message) error) worker.Handler {
+	if db == nil {
+		return nil
+	}
+	return transactional(q, (&sqlBeginner{q: q, db: db}).begin, fn)
+}
+
+// A handlerTx is what a transactional handler needs from a driver's transaction.
+// Its methods return the driver's errors as they are.
+type handlerTx interface {
+	// commit sends a message that ends in a call of payq_ack_one, with a COMMIT added. It
+	// reports whether the payment's group may have a new head.
+	commit(ctx context.Context, ack string) (advanced bool, err error)
+	// isMarked reports whether markQuery finds a row.
+	isMarked(ctx context.Context) (bool, error)
+	// rolledBack reports whether the function is known to have discarded all its writes.
+	rolledBack() bool
+	// close rolls back whatever is uncommitted, and gives the connection back. err is the handler's.
+	close(ctx context.Context, err error)
+}
+
+// A beginner makes one try to begin a transaction that the server ends after limit. It
+// returns the transaction both as the function gets it and as the handler drives it, and its error translated.
+type beginner[T any] func(ctx context.Context, limit time.Duration) (T, handlerTx, error)
+
+func transactional[T any](q *Queue, begin beginner[T], fn func(context.Context, T, payq.Message) error) worker.Handler {
 	if fn == nil {
 		return nil
 	}
@@ -55,30 +99,40 @@ func (q *Queue) Transactional(fn func(context.Context, pgx.Tx, payq.Message) err
 		if err := q.enter(ctx); err != nil {
 			return err
 		}
-		gate := q.db.pool.gate
-		if cap(gate.holders) == 0 {
+		holders := q.db.pool.gate.holders
+		if cap(holders) == 0 {
 			return heartbeat.Fatal(spec.Invalid("the pool's MaxConns is 1, and Transactional needs 2 or more"))
 		}
-		timeout := timeLeft(ctx)
-		var tx *handlerTx
-		ctx, err := heartbeat.OffClock(ctx, func(ctx context.Context) (err error) {
-			if !gate.holders.acquire(ctx.Done()) {
+		limit := timeLeft(ctx) + overtime
+		var given T
+		var tx handlerTx
+		ctx, err := heartbeat.OffClock(ctx, func(ctx context.Context) error {
+			if !holders.acquire(ctx.Done()) {
 				return ctx.Err()
 			}
-			if tx, err = q.begin(ctx, timeout); err != nil {
-				gate.holders.release()
+			// Trying again keeps a dead or silent connection from costing the payment a delivery.
+			err := heartbeat.Persist(ctx, q.cfg.VisibilityTimeout, func(ctx context.Context) (err error) {
+				given, tx, err = begin(ctx, limit)
+				return err
+			})
+			if err != nil {
+				holders.release()
 			}
 			return err
 		})
 		if err != nil {
 			return err
 		}
-		defer gate.holders.release()
-		defer func() { tx.close(ctx, err) }() // also if fn panics
+		defer holders.release()
+		defer func() { // also if fn panics
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollbackTimeout)
+			defer cancel()
+			tx.close(ctx, err)
+		}()
 
-		if err = fn(ctx, tx, m); err == nil {
+		if err = fn(ctx, given, m); err == nil {
 			err = q.ackAndCommit(ctx, tx, &m)
-		} else if !tx.rolledBack && tx.wasEnded(ctx) {
+		} else if !tx.rolledBack() && wasEnded(ctx, tx) {
 			// Not wrapped, so that no instruction in fn's error overrides the rejection.
 			err = worker.Permanent(fmt.Errorf("%w; it returned: %s", errTransactionEnded, err.Error()))
 		}
@@ -94,34 +148,15 @@ func timeLeft(ctx context.Context) time.Duration {
 	return spec.MaxDuration
 }
 
-// begin tries again through an outage, so that a dead or silent connection in the pool
-// doesn't cost the payment a delivery.
-func (q *Queue) begin(ctx context.Context, timeout time.Duration) (tx *handlerTx, err error) {
-	err = heartbeat.Persist(ctx, q.cfg.VisibilityTimeout, func(ctx context.Context) error {
-		conn, err := q.db.pool.acquire(ctx)
-		if err != nil {
-			return err
-		}
-		begun, err := conn.BeginTx(ctx, pgx.TxOptions{BeginQuery: q.beginQuery(conn, timeout+overtime)})
-		if err != nil {
-			release(ctx, conn, err)
-			return translate(ctx, err)
-		}
-		tx = &handlerTx{Tx: begun, conn: conn}
-		return nil
-	})
-	return tx, err
-}
-
-// beginQuery begins a transaction that the server ends after limit, should this process
-// freeze. It takes no snapshot, so the function can still set the isolation level.
+// markTransaction returns the statements that mark a new transaction as a handler's, and have
+// the server end it after limit, should this process freeze. They take no snapshot, so the
+// function can still set the isolation level.
 //
 // The idle timeout needs nobody's help, but restarts with each statement and doesn't run
 // during one. So the application_name states the limit too, for payq_end_overdue.
-func (q *Queue) beginQuery(conn *pgxpool.Conn, limit time.Duration) string {
-	name := conn.Conn().PgConn().ParameterStatus("application_name") // the server has made it ASCII
-	label := fmt.Sprintf("%.*s payq:%.0fs", maxApplicationName, name, math.Ceil(limit.Seconds()))
-	return "BEGIN; SET LOCAL payq.transactional = on; SET LOCAL application_name = " + literal(label) + ";" + q.limitIdleTime(limit)
+func (q *Queue) markTransaction(applicationName string, limit time.Duration) string {
+	label := fmt.Sprintf("%.*s payq:%.0fs", maxApplicationName, applicationName, math.Ceil(limit.Seconds()))
+	return "SET LOCAL payq.transactional = on; SET LOCAL application_name = " + literal(label) + ";" + q.limitIdleTime(limit)
 }
 
 // limitIdleTime returns a statement that never lengthens the server's own limit.
@@ -129,104 +164,70 @@ func (q *Queue) limitIdleTime(limit time.Duration) string {
 	return setLocal("idle_in_transaction_session_timeout", min(limit.Milliseconds(), cmp.Or(q.db.idleInTransactionTimeout, math.MaxInt64)))
 }
 
+// wasEnded reports whether the connection is known to have left the transaction that the
+// handler began. It asks the server, because another transaction may have begun since.
+func wasEnded(ctx context.Context, tx handlerTx) bool {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), backgroundTimeout)
+	defer cancel()
+	marked, err := tx.isMarked(ctx)
+	return err == nil && !marked
+}
+
 // ackAndCommit sends the ack and the COMMIT in one message, so that this process can't
 // be cut off between them. A refused ack is an error, which keeps the COMMIT from running.
-func (q *Queue) ackAndCommit(ctx context.Context, tx *handlerTx, m *payq.Message) error {
+func (q *Queue) ackAndCommit(ctx context.Context, tx handlerTx, m *payq.Message) error {
 	if err := cmp.Or(q.enter(context.WithoutCancel(ctx)), spec.CheckName("ID", m.ID)); err != nil {
 		return err
 	}
-	conn := tx.conn.Conn().PgConn()
-	if tx.rolledBack || conn.TxStatus() == txIdle {
+	if tx.rolledBack() {
 		return worker.Permanent(errTransactionEnded)
 	}
+	result := "NULL"
+	if text, set := outcome.Result(ctx); set {
+		result = byteaLiteral([]byte(text))
+	}
 	seq, generation, token := receiptColumns(m.Receipt)
-	ack := fmt.Sprintf(`SELECT %s.payq_ack_one(%d, %s, %d, %d, E'\\x%x', %d, true); COMMIT`,
-		q.db.schema, q.number, literal(m.ID), seq, generation, token, micros(q.cfg.Retention))
+	ack := fmt.Sprintf("SELECT %s.payq_ack_one(%d, %s, %d, %d, %s, %d, true, %s)",
+		q.db.schema, q.number, literal(m.ID), seq, generation, byteaLiteral(token), micros(q.cfg.Retention), result)
 
 	// Only a payment with a group can meet a lock that is held for long. The savepoint
 	// keeps the function's work while the ack tries again, and the worker renews the lease.
 	savepoint := q.limitIdleTime(ackIdleTimeout) + "; SAVEPOINT payq_ack;"
 	for {
-		sql := ack
+		message := ack
 		if m.Group != "" {
 			wait := max(min(ackLockTimeout, timeLeft(ctx)), time.Duration(waitShared))
-			sql = savepoint + setLocal("lock_timeout", wait.Milliseconds()) + ";" + ack
+			message = savepoint + setLocal("lock_timeout", wait.Milliseconds()) + ";" + ack
 			savepoint = "ROLLBACK TO payq_ack;"
 		}
 		// The work is done by now, and a renewal that meets this very ack ends ctx.
 		var advanced bool
-		err := withTimeout(context.WithoutCancel(ctx), max(backgroundTimeout, q.cfg.VisibilityTimeout), func(ctx context.Context) error {
-			results, err := conn.Exec(ctx, sql).ReadAll()
+		err := withTimeout(context.WithoutCancel(ctx), max(backgroundTimeout, q.cfg.VisibilityTimeout), func(ctx context.Context) (err error) {
+			advanced, err = tx.commit(ctx, message)
 			if err = commitOutcome(ctx, err); err != nil {
 				return translateInTx(ctx, fmt.Errorf("ack and commit: %w", err))
 			}
-			advanced = string(results[len(results)-2].Rows[0][0]) == "t"
 			return nil
 		})
 		switch code := sqlState(err); {
 		case err == nil:
 			q.counters.acked.Add(1)
-			if advanced {
+			if advanced && m.Group != "" {
 				q.announcer.changed()
 			}
 			return nil
 		case code == payqStaleReceipt:
 			return q.stale(m.ID)
-		case code == payqOtherTransaction:
+		case code == payqOtherTransaction, code == noActiveSQLTransaction, errors.Is(err, sql.ErrTxDone):
 			return worker.Permanent(errTransactionEnded)
-		case code != lockNotAvailable && code != deadlockDetected, conn.TxStatus() != txFailed:
+		case code != lockNotAvailable && code != deadlockDetected:
 			return err
+		case wasEnded(ctx, tx):
+			return err // the COMMIT met the lock, in a deferred constraint of the function's
 		case code == deadlockDetected || m.Group == "" || ctx.Err() != nil:
 			return worker.Postpone(0) // the lock is another transaction's doing, and not the payment's
 		}
 	}
 }
 
-// A handlerTx is the transaction that Transactional gives its function.
-type handlerTx struct {
-	pgx.Tx
-	conn       *pgxpool.Conn
-	rolledBack bool // by Rollback, with nothing committed before
-}
-
-// Commit refuses, since without the ack the writes would happen again with the next delivery.
-func (*handlerTx) Commit(context.Context) error {
-	return spec.Invalid("Transactional commits the transaction, and its function must not")
-}
-
-// Rollback notes that the function's writes are certainly gone, so that a retry is safe.
-func (tx *handlerTx) Rollback(ctx context.Context) error {
-	if tx.conn != nil && !tx.rolledBack {
-		tx.rolledBack = !tx.wasEnded(ctx)
-	}
-	return tx.Tx.Rollback(ctx)
-}
-
-// wasEnded reports whether the connection is known to have left the transaction that begin started.
-func (tx *handlerTx) wasEnded(ctx context.Context) bool {
-	conn := tx.conn.Conn().PgConn()
-	if conn.IsClosed() || conn.TxStatus() != txOpen {
-		return !conn.IsClosed() && conn.TxStatus() == txIdle
-	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollbackTimeout)
-	defer cancel()
-	results, err := conn.Exec(ctx, "SHOW payq.transactional").ReadAll()
-	return err == nil && string(results[0].Rows[0][0]) != "on"
-}
-
-// close rolls back whatever is uncommitted, and gives the connection back.
-func (tx *handlerTx) close(ctx context.Context, err error) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollbackTimeout)
-	defer cancel()
-	rollBack(ctx, tx.conn.Conn())
-	release(ctx, tx.conn, err)
-	// pgx didn't see the transaction end, and a function that kept it must not reach the connection's next user.
-	tx.Tx, tx.conn = closedTx, nil
-}
-
-// closedTx answers every call with [pgx.ErrTxClosed].
-var closedTx = func() pgx.Tx {
-	var batch pgx.Batch
-	batch.BeginTx(pgx.TxOptions{})
-	return pgx.FailedBatchResults(&batch, pgx.ErrTxClosed).Tx()
-}()
+func byteaLiteral(data []byte) string { return fmt.Sprintf(`E'\\x%x'`, data) }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -14,9 +13,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/queuetest"
+	"github.com/payq/payq/internal/pgtest"
 	"github.com/payq/payq/worker"
 )
+
+// These tests are about what only a pgx.Tx can do. Package sqltest has those for every driver.
 
 type txFunc = func(context.Context, pgx.Tx, payq.Message) error
 
@@ -48,40 +49,9 @@ func awaitIdle(t *testing.T, q handle) {
 // whose ids sort in their groups' order.
 func (s *site) requireBookedInOrder(n int) {
 	s.t.Helper()
-	require.Equal(s.t, n, s.rows("ledger"))
-	require.Equal(s.t, n, s.count("SELECT count(DISTINCT id) FROM "+s.table("ledger")))
-	require.Zero(s.t, s.count(`SELECT count(*) FROM (SELECT id, grp, lag(id) OVER (PARTITION BY grp ORDER BY n) AS before FROM `+
-		s.table("ledger")+`) l WHERE grp <> '' AND before > id`))
-}
-
-func TestWorkersOnSeveralHandlesBookEachPaymentOnce(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	book := s.ledger()
-	flaky := func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
-		err := book(ctx, tx, m)
-		switch last := m.ID[len(m.ID)-1]; {
-		case m.Redelivered:
-		case last == '1':
-			return errors.New("declined for now")
-		case last == '2':
-			panic("a bug")
-		case last == '3':
-			return worker.Postpone(time.Millisecond)
-		}
-		return err
-	}
-	for range 3 {
-		q := s.open(Config{})
-		work(t, q, q.Transactional(flaky), worker.Config{})
-	}
-	producer := s.open(Config{})
-	for _, group := range []string{"", "g", "h", "i"} {
-		producer.MustSubmitBatch(series("p"+group, group, 50)...)
-	}
-	awaitIdle(t, producer)
-	s.requireBookedInOrder(200)
-	require.NoError(t, audit(producer.Queue))
+	var counts [3]int
+	require.NoError(s.t, s.admin.QueryRow(s.t.Context(), pgtest.LedgerQuery(s.table("ledger"))).Scan(&counts[0], &counts[1], &counts[2]))
+	require.Equal(s.t, [3]int{n, n, 0}, counts)
 }
 
 func TestWorkerSettlesByWhatItsHandlerReturns(t *testing.T) {
@@ -105,76 +75,6 @@ func TestWorkerSettlesByWhatItsHandlerReturns(t *testing.T) {
 	eventually(t, func() bool { return q.MustStats() == want }) // a call is counted just after its commit
 }
 
-func TestSlowWorkerAndItsSuccessorBookOnce(t *testing.T) {
-	t.Parallel()
-	for _, slowEndsFirst := range []bool{true, false} {
-		s := newSite(t)
-		q, book := s.open(Config{}), s.ledger()
-		pausing := func(m payq.Message) (*queuetest.Call, chan struct{}) {
-			booked, resume := make(chan struct{}), make(chan struct{})
-			handler := q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
-				err := book(ctx, tx, m)
-				close(booked)
-				<-resume
-				return err
-			})
-			call := start(t, func() error { return handler(t.Context(), m) })
-			<-booked
-			return call, resume
-		}
-		m := q.SubmitAndTake(pay("a"))
-		slow, resumeSlow := pausing(m)
-		q.MustChangeVisibility(m, 0)
-		successor, resumeSuccessor := pausing(q.Take("a"))
-
-		if slowEndsFirst {
-			close(resumeSlow)
-			require.Error(t, slow.Result())
-		}
-		close(resumeSuccessor)
-		require.ErrorIs(t, successor.Result(), worker.ErrSettled)
-		if !slowEndsFirst {
-			close(resumeSlow)
-		}
-		require.ErrorIs(t, slow.Result(), payq.ErrStaleReceipt)
-		s.requireBookedInOrder(1)
-	}
-}
-
-func TestSerializationFailureIsAFailedDelivery(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	q, book := s.open(Config{}, setting("default_transaction_isolation", "serializable")), s.ledger()
-	q.MustSubmitBatch(pay("a"))
-	var reason atomic.Value
-	work(t, q, q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
-		err := book(ctx, tx, m)
-		if m.Deliveries == 1 { // a change to the payment that the snapshot misses
-			return errors.Join(err, q.ChangeVisibility(ctx, m.ID, m.Receipt, long))
-		}
-		status, lookupErr := q.Lookup(ctx, m.ID)
-		reason.Store(status.Reason)
-		return errors.Join(err, lookupErr)
-	}), worker.Config{})
-	awaitIdle(t, q)
-	require.Contains(t, reason.Load(), serializationFailure)
-	s.requireBookedInOrder(1)
-}
-
-func TestWorkThatIsDoneIsCommittedThoughItsContextHasEnded(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	q, book := s.open(Config{}), s.ledger()
-	q.MustSubmitBatch(pay("a"))
-	ctx, cancel := context.WithCancel(t.Context())
-	err := q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
-		defer cancel()
-		return book(ctx, tx, m)
-	})(ctx, q.Take("a"))
-	require.ErrorIs(t, err, worker.ErrSettled)
-	s.requireBookedInOrder(1)
-}
-
 func TestHandlerCannotCommitWithoutTheAck(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
@@ -189,129 +89,21 @@ func TestHandlerCannotCommitWithoutTheAck(t *testing.T) {
 	require.Zero(t, s.rows("ledger"), "the next delivery would book it again")
 }
 
-func TestDeadConnectionInThePoolCostsNoDelivery(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	q, proxy := s.openThroughProxy(Config{})
-	book := s.ledger()
-	other := s.open(Config{})
-	other.MustSubmitBatch(pay("a"))
-	m := other.Take("a")
-	q.MustStats()
-	require.Positive(t, proxy.Cut())
-	require.ErrorIs(t, q.Transactional(book)(t.Context(), m), worker.ErrSettled)
-}
-
-func TestHandlersLeaveAConnectionForRenewals(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	pool := newPool(t, s.url, maxConns(3))
-	var inside atomic.Int32
-	finish := make(chan struct{})
-	var queues []handle
-	for _, name := range []string{"one", "two"} { // handles on one pool share the limit
-		q := s.openOn(pool, Config{Name: name})
-		queues = append(queues, q)
-		q.MustSubmitBatch(series("p", "", 4)...)
-		work(t, q, q.Transactional(func(context.Context, pgx.Tx, payq.Message) error {
-			inside.Add(1)
-			<-finish
-			return nil
-		}), worker.Config{Concurrency: 4, Visibility: 2 * time.Second})
-	}
-	time.Sleep(3 * time.Second)
-	assert.EqualValues(t, 2, inside.Load())
-	close(finish)
-	for _, q := range queues {
-		awaitIdle(t, q)
-		require.EqualValues(t, 4, q.MustStats().Delivered, "a lease ran out")
-	}
-}
-
-func TestTransactionalRefusesWhatCannotWork(t *testing.T) {
-	t.Parallel()
-	s, q := newQueue(t, maxConns(1))
-	require.ErrorIs(t, worker.Run(t.Context(), q.Queue, q.Transactional(nil), worker.Config{}), payq.ErrInvalid)
-	q.MustSubmitBatch(pay("a"))
-	err := q.Transactional(s.ledger())(t.Context(), q.Take("a"))
-	require.ErrorIs(t, err, payq.ErrInvalid)
-	require.ErrorContains(t, err, "MaxConns")
-}
-
-func TestPoolThatCanNeverWorkEndsRunAndUsesNoDelivery(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	q := s.open(Config{MaxDeliveries: 1}, maxConns(1))
-	q.MustSubmitBatch(series("p", "", 5)...)
-	err := worker.Run(t.Context(), q, q.Transactional(s.ledger()), worker.Config{Logger: slog.New(slog.DiscardHandler)})
-	require.ErrorIs(t, err, payq.ErrInvalid)
-	require.ErrorContains(t, err, "MaxConns")
-	require.Zero(t, q.MustStats().Dead)
-}
-
-func TestFunctionThatEndsItsTransactionHasItsPaymentRejected(t *testing.T) {
+func TestFunctionMayRollBackAndFailButNotCommitOnTheConnection(t *testing.T) {
 	directAndPooled(t, func(t *testing.T, s *site) {
 		q, book := s.open(Config{PollInterval: moment, MaxDeliveries: 2}), s.ledger()
-		declined := errors.New("declined")
-		sql := func(statements string, result error) txFunc {
-			return func(ctx context.Context, tx pgx.Tx, _ payq.Message) error {
-				return cmp.Or(errorOf(tx.Exec(ctx, statements)), result)
-			}
-		}
-		rollback := func(before string, result error) txFunc {
-			return func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
-				return cmp.Or(sql(before, nil)(ctx, tx, m), tx.Rollback(ctx), result)
-			}
-		}
-		ways := map[string]txFunc{
-			"ROLLBACK":                   sql("ROLLBACK", nil),
-			"COMMIT":                     sql("COMMIT", nil),
-			"ROLLBACK and BEGIN":         sql("ROLLBACK; BEGIN", nil),
-			"COMMIT AND CHAIN":           sql("COMMIT AND CHAIN", nil),
-			"COMMIT and fail":            sql("COMMIT", declined),
-			"COMMIT, BEGIN and postpone": sql("COMMIT; BEGIN", worker.Postpone(0)),
-			"Rollback":                   rollback("", nil),
-			"COMMIT, Rollback and fail":  rollback("COMMIT; BEGIN", declined),
-			"BeginFunc": func(ctx context.Context, tx pgx.Tx, _ payq.Message) error {
-				return pgx.BeginFunc(ctx, tx.Conn(), func(pgx.Tx) error { return nil })
-			},
-			"harmless": rollback("", declined),
-		}
-		for id := range ways {
-			q.MustSubmit(inGroup(id, id))
-		}
+		q.MustSubmit(inGroup("g", "rolled back"), inGroup("h", "committed"))
 		work(t, q, q.Transactional(func(ctx context.Context, tx pgx.Tx, m payq.Message) error {
-			return cmp.Or(book(ctx, tx, m), ways[m.ID](ctx, tx, m))
+			if m.ID == "committed" {
+				return cmp.Or(book(ctx, tx, m), pgx.BeginFunc(ctx, tx.Conn(), func(pgx.Tx) error { return nil }))
+			}
+			return cmp.Or(book(ctx, tx, m), tx.Rollback(ctx), errors.New("declined"))
 		}), worker.Config{})
 		awaitIdle(t, q)
-		for id := range ways {
-			status := q.MustLookup(id)
-			require.Equal(t, payq.StateDead, status.State, id)
-			if id == "harmless" { // an ordinary failure
-				require.Equal(t, []any{2, "declined"}, []any{status.Deliveries, status.Reason})
-			} else {
-				require.Equal(t, 1, status.Deliveries, id)
-				require.Contains(t, status.Reason, "ended its transaction", id)
-			}
-		}
+		q.RequireState(payq.StateDead, "rolled back", "committed")
+		harmless, committed := q.MustLookup("rolled back"), q.MustLookup("committed")
+		require.Equal(t, []any{2, "declined"}, []any{harmless.Deliveries, harmless.Reason})
+		require.Equal(t, 1, committed.Deliveries)
+		require.Contains(t, committed.Reason, "ended its transaction")
 	})
-}
-
-func TestFunctionOwnsItsTransactionOnlyWhileItRuns(t *testing.T) {
-	t.Parallel()
-	const name, id = `it's \mine`, `'); \' --`
-	s, q := newQueue(t, setting("application_name", name), setting("idle_in_transaction_session_timeout", "50s"))
-	const show = "SELECT current_setting('application_name'), current_setting('idle_in_transaction_session_timeout')"
-	var kept pgx.Tx
-	var label, idleTimeout string
-	ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
-	defer cancel()
-	err := q.Transactional(func(ctx context.Context, tx pgx.Tx, _ payq.Message) error {
-		kept = tx
-		return cmp.Or(errorOf(tx.Exec(ctx, "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")), tx.QueryRow(ctx, show).Scan(&label, &idleTimeout))
-	})(ctx, q.SubmitAndTake(pay(id)))
-	require.ErrorIs(t, err, worker.ErrSettled)
-	require.Equal(t, []string{name + " payq:3602s", "50s"}, []string{label, idleTimeout})
-	require.ErrorIs(t, errorOf(kept.Exec(ctx, "SELECT")), pgx.ErrTxClosed)
-	require.Zero(t, s.count("SELECT count(*) FROM pg_stat_activity WHERE application_name = $1", label))
 }

@@ -3,6 +3,7 @@ package postgres
 import (
 	"cmp"
 	"context"
+	"database/sql"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
@@ -11,51 +12,109 @@ import (
 	"github.com/payq/payq/internal/spec"
 )
 
-// SubmitTx is Submit inside the caller's transaction, on the queue's database: the
-// payment is accepted if and only if tx commits. A refusal leaves tx usable. An error
-// from the server, such as a serialization failure, is passed on for [errors.As].
+// Tx is a queue as seen from inside one of the caller's transactions, on the queue's
+// database. Get one from [Queue.InTx] or [Queue.InSQLTx]. Its calls take effect if and only
+// if that transaction commits, and a refusal leaves the transaction usable.
 //
-// It locks the payment's id and group until tx ends, so call it late. Transactions
-// that submit to several groups avoid deadlocks by doing so in order of name.
+// The calls run at the transaction's isolation level. An error from the server, such as a
+// serialization failure, is passed on as the driver's own error type, for [errors.As].
+//
+// Each call locks its payments' ids and groups until the transaction ends, so make it late.
+// Transactions that touch several groups avoid deadlocks by doing so in order of name.
+type Tx struct {
+	q    *Queue
+	exec executor // nil if the transaction is
+}
+
+// InTx returns the queue as seen from inside a pgx transaction.
+func (q *Queue) InTx(tx pgx.Tx) Tx {
+	if tx == nil {
+		return Tx{q: q}
+	}
+	return Tx{q, q.db.within(tx)}
+}
+
+// InSQLTx returns the queue as seen from inside a database/sql transaction. The driver
+// must be pgx's stdlib or lib/pq. That covers what is built on them, such as GORM, sqlx and sqlc.
+func (q *Queue) InSQLTx(tx *sql.Tx) Tx {
+	if tx == nil {
+		return Tx{q: q}
+	}
+	return Tx{q, q.db.withinSQL(tx)}
+}
+
+// SubmitTx is short for q.InTx(tx).Submit(ctx, p). See [Tx.Submit].
 func (q *Queue) SubmitTx(ctx context.Context, tx pgx.Tx, p payq.Payment) error {
+	return q.InTx(tx).Submit(ctx, p)
+}
+
+// AckTx is short for q.InTx(tx).Ack(ctx, id, r). See [Tx.Ack].
+func (q *Queue) AckTx(ctx context.Context, tx pgx.Tx, id string, r payq.Receipt) error {
+	return q.InTx(tx).Ack(ctx, id, r)
+}
+
+// Submit is [Queue.Submit] inside the transaction: the payment is accepted if and only
+// if the transaction commits.
+func (t Tx) Submit(ctx context.Context, p payq.Payment) error {
 	items := []submission{newSubmission(p)}
-	if err := cmp.Or(q.enter(ctx), checkTx(tx), items[0].invalid); err != nil {
+	if err := cmp.Or(t.enter(ctx), items[0].invalid); err != nil {
 		return err
 	}
-	err := q.submit(ctx, q.db.within(tx), q.announcer.watch, items, nil)
+	err := t.q.submit(ctx, t.exec, t.q.announcer.watch, items, nil)
 	return cmp.Or(err, items[0].answer)
 }
 
-// AckTx is Ack inside the caller's transaction: the payment is completed if and only
-// if tx commits. After a nil result nobody else can get the payment until tx ends, past
-// the lease's deadline too, so what is committed with it happens exactly once.
+// SubmitBatch is [Queue.SubmitBatch] inside the transaction. After a [*payq.BatchError],
+// a commit accepts the payments that were not refused, and a rollback accepts none. After
+// any other error, roll back.
+func (t Tx) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
+	if err := t.enter(ctx); err != nil {
+		return err
+	}
+	return t.q.submitBatch(ctx, t.exec, t.q.announcer.watch, ps)
+}
+
+// Ack is [Queue.Ack] inside the transaction: the payment is completed if and only if the
+// transaction commits. After a nil result nobody else can get the payment until the
+// transaction ends, past the lease's deadline too, so what is committed with it happens exactly once.
 //
-// After [payq.ErrStaleReceipt] tx is usable, but roll it back: the work is another's.
-// Locks and the server's errors are as for [Queue.SubmitTx].
-func (q *Queue) AckTx(ctx context.Context, tx pgx.Tx, id string, r payq.Receipt) error {
-	if err := cmp.Or(q.enter(ctx), checkTx(tx), spec.CheckName("ID", id)); err != nil {
+// After [payq.ErrStaleReceipt] the transaction is usable, but roll it back: the work is another's.
+func (t Tx) Ack(ctx context.Context, id string, r payq.Receipt) error {
+	return t.ack(ctx, newAcknowledgement(id, r))
+}
+
+// AckResult is [Tx.Ack] with a result, which is kept as by [Queue.AckResult].
+func (t Tx) AckResult(ctx context.Context, id string, r payq.Receipt, result string) error {
+	return t.ack(ctx, newAcknowledgement(id, r).withResult(result))
+}
+
+func (t Tx) ack(ctx context.Context, a acknowledgement) error {
+	if err := cmp.Or(t.enter(ctx), a.answer); err != nil {
 		return err
 	}
 	var acked bool
 	var xid pgtype.Int8 // the transaction's id, if the payment's group has a new head
-	seq, generation, token := receiptColumns(r)
-	args := []any{q.number, id, seq, generation, token, micros(q.cfg.Retention)}
-	if err := q.db.within(tx)(ctx, call{"payq_ack_tx", args, into(&acked, &xid)}); err != nil {
+	seq, generation, token := receiptColumns(a.receipt)
+	args := []any{t.q.number, a.id, seq, generation, token, micros(t.q.cfg.Retention), a.result}
+	if err := t.exec(ctx, call{"payq_ack_tx_v6", args, into(&acked, &xid)}); err != nil {
 		return err
 	}
 	if !acked {
-		return q.stale(id)
+		return t.q.stale(a.id)
 	}
-	q.counters.acked.Add(1)
+	t.q.counters.acked.Add(1)
 	if xid.Valid {
-		q.announcer.watch(xid.Int64)
+		t.q.announcer.watch(xid.Int64)
 	}
 	return nil
 }
 
-func checkTx(tx pgx.Tx) error {
-	if tx == nil {
-		return spec.Invalid("the transaction is nil")
+func (t Tx) enter(ctx context.Context) error {
+	if t.q == nil {
+		return spec.Invalid("the Tx came from neither InTx nor InSQLTx")
 	}
-	return nil
+	if err := t.q.enter(ctx); err != nil || t.exec != nil {
+		return err
+	}
+	return spec.Invalid("the transaction is nil")
 }

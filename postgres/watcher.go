@@ -131,7 +131,7 @@ func (w *watcher) wakeReceivers(groups []string, general int) time.Duration {
 	}
 	ready := map[string]int{}
 	args := []any{q.number, groups, general, micros(next), q.scanStart.current()}
-	err := q.runInBackground(call{"payq_outlook", args, func(row pgx.Rows) error {
+	err := q.runInBackground(call{"payq_outlook", args, func(row pgx.Row) error {
 		var group string
 		var count int
 		var nextMicros int64

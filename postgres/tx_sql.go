@@ -1,0 +1,78 @@
+package postgres
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/payq/payq/internal/spec"
+)
+
+// unlessMadeReadOnly skips a call in a transaction that is read-only though the server isn't.
+// Such a call would fail with the same SQLSTATE as on a standby, and database/sql gives no
+// way to tell the two apart afterwards. Only the standby is an outage that is worth a retry.
+const unlessMadeReadOnly = ` WHERE (SELECT current_setting('transaction_read_only') = 'off'
+	OR current_setting('default_transaction_read_only') = 'on' OR pg_is_in_recovery())`
+
+// withinSQL returns the executor that makes calls in a caller's database/sql transaction.
+// Each call must return exactly one row.
+func (db *database) withinSQL(tx *sql.Tx) executor {
+	return func(ctx context.Context, c call) error {
+		types := pgtype.NewMap() // a Map is not safe for concurrent use
+		values, err := driverValues(types, c.args)
+		if err == nil {
+			err = c.scan(sqlRow{tx.QueryRowContext(ctx, db.statement(c)+unlessMadeReadOnly, values...), types})
+		}
+		if errors.Is(err, sql.ErrNoRows) {
+			return spec.Invalid("the transaction is read-only")
+		}
+		return translateInTx(ctx, err)
+	}
+}
+
+// driverValues converts a call's arguments to the types that every driver takes. Arrays go
+// in PostgreSQL's text format.
+func driverValues(types *pgtype.Map, args []any) ([]any, error) {
+	values := make([]any, len(args))
+	for i, arg := range args {
+		switch arg := arg.(type) {
+		case bool, int64, string:
+			values[i] = arg
+		case []byte:
+			if arg != nil { // older releases of lib/pq send a nil slice as empty, and not as NULL
+				values[i] = arg
+			}
+		default:
+			text, err := types.Encode(oidOf(arg), pgtype.TextFormatCode, arg, nil)
+			if err != nil {
+				return nil, err
+			}
+			if text != nil {
+				values[i] = string(text)
+			}
+		}
+	}
+	return values, nil
+}
+
+// A sqlRow is a [sql.Row] that can read arrays.
+type sqlRow struct {
+	row   *sql.Row
+	types *pgtype.Map
+}
+
+// Scan implements pgx.Row.
+func (r sqlRow) Scan(columns ...any) error {
+	targets := make([]any, len(columns))
+	for i, column := range columns {
+		switch column.(type) {
+		case *[]string, *[]int64:
+			targets[i] = r.types.SQLScanner(column)
+		default:
+			targets[i] = column
+		}
+	}
+	return r.row.Scan(targets...)
+}
