@@ -118,8 +118,7 @@ func (p *sharedPool) acquire(ctx context.Context) (*pgxpool.Conn, error) {
 // acquireUrgently is the acquirer for a call that has to beat a lease's deadline. It
 // tries the pool and the reserve in turn. Its caller must not wait long for a lock.
 func (p *sharedPool) acquireUrgently(ctx context.Context) (*pgxpool.Conn, error) {
-	distrustedAt := p.distrustedAt.Load()
-	useReserve := distrustedAt != nil && time.Since(*distrustedAt) < distrustTime
+	useReserve := p.isDistrusted()
 	for wait := reserveDelay; ; wait, useReserve = min(2*wait, backgroundTimeout), true {
 		if useReserve {
 			brief, cancel := context.WithTimeout(ctx, reserveTimeout)
@@ -145,11 +144,21 @@ func (p *sharedPool) acquireUrgently(ctx context.Context) (*pgxpool.Conn, error)
 // noteUrgentCall takes the result of an urgent call. If that ran out of time, its
 // connection may be silent, and so may every other that is open. So the next tries get new ones.
 func (p *sharedPool) noteUrgentCall(err error) {
-	if errors.Is(err, context.DeadlineExceeded) {
-		now := time.Now()
-		p.distrustedAt.Store(&now)
+	if !errors.Is(err, context.DeadlineExceeded) {
+		return
+	}
+	// Only the first of a series resets the reserve. On a server that is merely slow, the
+	// others would each discard the connection that the try before had begun to make.
+	if !p.isDistrusted() {
 		p.reserve.Reset()
 	}
+	now := time.Now()
+	p.distrustedAt.Store(&now)
+}
+
+func (p *sharedPool) isDistrusted() bool {
+	at := p.distrustedAt.Load()
+	return at != nil && time.Since(*at) < distrustTime
 }
 
 // release gives a connection back after a call that returned err.
