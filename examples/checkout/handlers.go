@@ -37,7 +37,7 @@ func authorizer(p *provider, captures *payq.Queue) worker.Handler {
 		}
 		// The capture is on disk before the authorisation is acked, so a crash can't lose it.
 		// A duplicate comes from an earlier delivery. If it has been canceled since, it stays so.
-		err = captures.Submit(ctx, payq.Payment{ID: c.ID, Amount: m.Amount, Currency: m.Currency})
+		err = captures.Submit(ctx, payq.Payment{ID: c.ID, Amount: m.Amount, Currency: m.Currency, Body: m.ID})
 		if err != nil && !errors.Is(err, payq.ErrDuplicate) {
 			return err
 		}
@@ -47,9 +47,10 @@ func authorizer(p *provider, captures *payq.Queue) worker.Handler {
 
 // authorizeOnce sends the payment's id as the provider's idempotency key, which makes
 // a redelivery harmless for as long as the provider remembers that key. Past that
-// time, it first asks whether an earlier delivery got through.
+// time, it first asks whether an earlier delivery got through. It goes by age alone,
+// because a queue that was restored from a backup doesn't know of every delivery.
 func authorizeOnce(ctx context.Context, p *provider, m payq.Message) (charge, error) {
-	if m.Redelivered && time.Since(m.SubmittedAt) > providerKeyLifetime-clockMargin {
+	if time.Since(m.SubmittedAt) > providerKeyLifetime-clockMargin {
 		// A charge from before the submit belongs to an expired use of the same key.
 		c, err := p.find(ctx, m.ID, m.SubmittedAt.Add(-clockMargin))
 		if !errors.Is(err, errNoCharge) {
@@ -67,10 +68,25 @@ func setOutcome(ctx context.Context, o outcome) error {
 	return worker.SetResult(ctx, string(result))
 }
 
-// capturer returns the handler of the captures queue, whose ids are the provider's charge ids.
-func capturer(p *provider) worker.Handler {
+// capturer returns the handler of the captures queue. A capture's id is the provider's
+// charge id, and its body is the id of the payment.
+//
+// A capture is submitted before its authorisation is acked. After a crash between the two,
+// the payment can still be canceled, so no money moves until it has completed.
+func capturer(p *provider, payments *payq.Queue) worker.Handler {
 	return func(ctx context.Context, m payq.Message) error {
-		err := p.capture(ctx, m.ID)
+		waitCtx, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		payment, err := payments.Wait(waitCtx, m.Body)
+		switch {
+		case errors.Is(err, context.DeadlineExceeded), payment.State == payq.StateDead:
+			return worker.Postpone(10 * time.Second)
+		case err != nil:
+			return err
+		case payment.State == payq.StateCanceled:
+			return setOutcome(ctx, outcome{Decline: "payment_canceled"})
+		}
+		err = p.capture(ctx, m.ID)
 		if errors.Is(err, errNoCharge) {
 			return worker.Permanent(err) // our records and the provider's disagree, so a person must look
 		}

@@ -44,7 +44,7 @@ func (s service) work(d time.Duration) {
 	defer stop()
 	var workers sync.WaitGroup
 	workers.Go(func() { assert.NoError(s, work(ctx, s.payments, authorizer(s.provider, s.captures), s.opts)) })
-	workers.Go(func() { assert.NoError(s, work(ctx, s.captures, capturer(s.provider), s.opts)) })
+	workers.Go(func() { assert.NoError(s, work(ctx, s.captures, capturer(s.provider, s.payments), s.opts)) })
 	workers.Wait()
 }
 
@@ -159,16 +159,33 @@ func TestRedeliveryAfterTheCaptureWasSubmittedCompletes(t *testing.T) {
 		s.submit("k", "tok_visa", 1999)
 		c, err := s.provider.authorize(s.Context(), "k", "tok_visa", 1999, "")
 		require.NoError(s, err)
-		require.NoError(s, s.captures.Submit(s.Context(), payq.Payment{ID: c.ID, Amount: 1999}))
+		require.NoError(s, s.captures.Submit(s.Context(), payq.Payment{ID: c.ID, Amount: 1999, Body: "k"}))
 		s.work(time.Minute)
 		require.EqualValues(s, 1, s.stats(s.payments).Acked)
 		require.EqualValues(s, 1, s.stats(s.captures).Acked)
 	})
 }
 
+func TestPaymentCanceledAfterItsCaptureWasSubmittedIsNotCharged(t *testing.T) {
+	simulate(t, options{}, func(s service) {
+		s.submit("k", "tok_visa", 1999)
+		c, err := s.provider.authorize(s.Context(), "k", "tok_visa", 1999, "")
+		require.NoError(s, err)
+		require.NoError(s, s.captures.Submit(s.Context(), payq.Payment{ID: c.ID, Amount: 1999, Body: "k"}))
+		require.NoError(s, s.payments.Pause(s.Context(), time.Hour))
+		s.work(time.Minute)
+		_, err = s.payments.Cancel(s.Context(), "k")
+		require.NoError(s, err)
+		s.work(time.Minute)
+		require.Empty(s, s.charged())
+		require.EqualValues(s, 1, s.stats(s.captures).Acked)
+	})
+}
+
 func TestCaptureThatTheProviderDoesNotKnowIsADeadLetter(t *testing.T) {
 	simulate(t, options{}, func(s service) {
-		require.NoError(s, s.captures.Submit(s.Context(), payq.Payment{ID: "ch_unknown", Amount: 1}))
+		s.submit("k", "tok_visa", 1)
+		require.NoError(s, s.captures.Submit(s.Context(), payq.Payment{ID: "ch_unknown", Amount: 1, Body: "k"}))
 		s.work(time.Second)
 		got, err := api{queue: s.captures}.lookup(s.Context(), "ch_unknown")
 		require.NoError(s, err)

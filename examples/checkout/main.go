@@ -82,7 +82,7 @@ func run(ctx context.Context, opts options) (err error) {
 		return server.Shutdown(stopCtx)
 	})
 	group.Go(func() error { return work(ctx, payments, authorizer(p, captures), opts) })
-	group.Go(func() error { return work(ctx, captures, capturer(p), opts) })
+	group.Go(func() error { return work(ctx, captures, capturer(p, payments), opts) })
 	return group.Wait()
 }
 
