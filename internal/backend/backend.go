@@ -14,6 +14,7 @@ import (
 // Queue has every method of [payq.Queue].
 type Queue interface {
 	Released
+	Additions
 }
 
 // Released has the methods of the first release. It can't grow, because the released

@@ -12,7 +12,18 @@ import (
 var refusals = []error{
 	payq.ErrInvalid, payq.ErrDuplicate, payq.ErrConflict, payq.ErrFull, payq.ErrSkipped, payq.ErrEmpty,
 	payq.ErrStaleReceipt, payq.ErrNotFound, payq.ErrWrongState, payq.ErrClosed,
-	payq.ErrLocked, payq.ErrCorrupt, payq.ErrStorage, payq.ErrUnavailable,
+	payq.ErrLocked, payq.ErrCorrupt, payq.ErrStorage, payq.ErrUnavailable, payq.ErrCanceled,
+}
+
+// errRepeatOfCanceled stands for the one answer that matches two refusals.
+var errRepeatOfCanceled = errors.Join(payq.ErrDuplicate, payq.ErrCanceled)
+
+// repeatAnswer is what an unchanged repeat of a payment in this state gets.
+func repeatAnswer(state payq.State) error {
+	if state == payq.StateCanceled {
+		return errRepeatOfCanceled
+	}
+	return payq.ErrDuplicate
 }
 
 // requireAnswer checks that got is want, which may be nil, and matches none of
@@ -23,10 +34,14 @@ func (e *env) requireAnswer(want, got error, msgAndArgs ...any) {
 		require.NoError(e, got, msgAndArgs...)
 		return
 	}
-	require.ErrorIs(e, got, want, msgAndArgs...)
-	for _, other := range refusals {
-		if !errors.Is(want, other) {
-			require.NotErrorIs(e, got, other, msgAndArgs...)
+	if !errors.Is(want, errRepeatOfCanceled) {
+		require.ErrorIs(e, got, want, msgAndArgs...)
+	}
+	for _, refusal := range refusals {
+		if errors.Is(want, refusal) {
+			require.ErrorIs(e, got, refusal, msgAndArgs...)
+		} else {
+			require.NotErrorIs(e, got, refusal, msgAndArgs...)
 		}
 	}
 }

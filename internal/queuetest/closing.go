@@ -21,7 +21,7 @@ var _ = define(basic, "closeWakesEveryWaiter", func(e *env) {
 	q.SubmitAndTake(Pay("a"))
 	waiters := []*pending{q.receivingBatch(2)}
 	if !e.basicOnly {
-		waiters = append(waiters, q.receiving(payq.FromGroup("g")), q.awaitingIdle(), q.awaitingIdle())
+		waiters = append(waiters, q.receiving(payq.FromGroup("g")), q.awaitingIdle(), q.awaitingIdle(), q.awaiting("a").pending, q.awaiting("a").pending)
 	}
 	waiters = append(waiters, q.waitingReceivers(3)...)
 	require.NoError(e, q.Close())
@@ -50,7 +50,11 @@ var _ = define(basic, "closedQueueRefusesEveryChange", func(e *env) {
 var _ = define(basic, "closeRacingAWaiterLeavesNobodyWaiting", func(e *env) {
 	for range e.scaled(40, 3) {
 		q := e.open(payq.Config{})
+		q.SubmitAndTake(Pay("a"))
 		waiters := []*pending{q.receiving(), q.receivingBatch(2)}
+		if !e.basicOnly {
+			waiters = append(waiters, q.awaiting("a").pending)
+		}
 		together(2, func(int) { assert.NoError(e.T, q.Close()) })
 		for _, waiter := range waiters {
 			e.requireAnswer(payq.ErrClosed, waiter.returns())
@@ -158,6 +162,8 @@ func (q *testQueue) runLifecyclesUntilClosed(group string, onCall func()) (map[s
 		{{submitVerbs[1], ready}, inFlight, {rejectVerb, payq.StateDead}, {redriveVerb, ready}, {cancelVerb, payq.StateCanceled}},
 		{{submitVerbs[0], ready}, inFlight, {postponeVerb, ready}, {cancelGroupVerb, payq.StateCanceled}},
 		{{submitVerbs[1], ready}, inFlight, {expireVerb, ready}, inFlight, {ackBatchVerb, payq.StateCompleted}},
+		{{submitVerbs[0], ready}, inFlight, {ackResultVerb, payq.StateCompleted}, {waitVerb, payq.StateCompleted}},
+		{{submitVerbs[1], ready}, inFlight, {rejectVerb, payq.StateDead}, {resolveVerb, payq.StateCompleted}},
 	}
 	states := map[string][]payq.State{}
 	for i := 0; ; i++ {

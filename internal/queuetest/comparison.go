@@ -27,6 +27,7 @@ type comparison struct {
 	newest      int               // ids are drawn from around this number
 	leases      []payq.Message    // every delivery so far
 	generations map[string]uint64 // the last one of each payment and group
+	waiter      *pendingWait      // a Wait that has no answer yet, or nil
 	trace       []string
 }
 
@@ -41,7 +42,8 @@ var steps = []step{
 	{10, basic, (*comparison).submit},
 	{4, basic, (*comparison).submitBatch},
 	{16, basic, (*comparison).receive},
-	{6, basic, (*comparison).ack},
+	{5, basic, (*comparison).ack},
+	{4, allVerbs, (*comparison).ackResult},
 	{3, basic, (*comparison).ackBatch},
 	{4, basic, (*comparison).changeVisibility},
 	{6, bubble, (*comparison).wait},
@@ -49,10 +51,15 @@ var steps = []step{
 	{2, allVerbs, (*comparison).postpone},
 	{2, allVerbs, (*comparison).reject},
 	{3, allVerbs, (*comparison).redrive},
+	{1, allVerbs, (*comparison).resolve},
 	{3, allVerbs, (*comparison).cancel},
 	{1, allVerbs, (*comparison).cancelGroup},
 	{2, allVerbs, (*comparison).lookup},
 	{1, allVerbs, (*comparison).list},
+	{1, allVerbs, (*comparison).listGroup},
+	{1, allVerbs, (*comparison).pause},
+	{4, allVerbs, (*comparison).resume},
+	{2, allVerbs, (*comparison).awaitOutcome},
 	{2, allVerbs, (*comparison).stats},
 	{1, allVerbs | bubble, (*comparison).waitIdle},
 	{1, restarts, (*comparison).restart},
@@ -75,9 +82,11 @@ func compareWithModel(e *env, seed uint64) {
 			weighted = append(weighted, slices.Repeat([]step{s}, s.weight)...)
 		}
 	}
-	for range e.scaled(800, 400) {
+	for range e.scaled(900, 450) {
 		oneOf(c, weighted...).run(c)
+		c.checkWaiter()
 	}
+	c.stopWaiter()
 	if !e.basicOnly {
 		c.requireSameState()
 	}
@@ -113,6 +122,24 @@ func (c *comparison) duration() time.Duration {
 
 func (c *comparison) delay() time.Duration { return oneOf(c, 0, c.duration()) }
 
+func (c *comparison) result() string {
+	return oneOf(c, "", awkwardText, fmt.Sprint("result ", len(c.trace)))
+}
+
+// notBefore is mostly unset, and seldom too far ahead.
+func (c *comparison) notBefore() time.Time {
+	now := c.model.now
+	switch n := c.random.IntN(40); {
+	case n == 0:
+		return now.Add(maxDuration + long)
+	case n < 4:
+		return oneOf(c, unixEpoch, now.Add(-c.tick-1))
+	case n < 10:
+		return now.Add(c.duration()).In(oneOf(c, time.UTC, farEast))
+	}
+	return time.Time{}
+}
+
 func (c *comparison) group() string { return oneOf(c, "g", "h", "i", "j") }
 
 // id is often that of a payment in one of the states, and otherwise recent or unused.
@@ -138,6 +165,11 @@ func (c *comparison) payment() payq.Payment {
 	if !c.basicOnly {
 		p.Group, p.Delay = oneOf(c, "", c.group()), oneOf(c, 0, c.delay())
 		p.Priority = oneOf(c, payq.PriorityLow, payq.PriorityNormal, payq.PriorityNormal, payq.PriorityHigh)
+		p.NotBefore = c.notBefore()
+	}
+	if c.random.IntN(40) == 0 {
+		name := oneOf(c, &p.ID, &p.Group)
+		*name = byteOrderMark + *name
 	}
 	return p
 }

@@ -144,7 +144,7 @@ var _ = defineEach(allVerbs, "cancelFinishesWhatIsNeitherInFlightNorFinished", a
 	}
 	q.requireWrongState(cancelVerb, p)
 	q.RequireState(state, "a")
-	e.requireAnswer(payq.ErrDuplicate, q.Submit(e.Context(), p))
+	e.requireAnswer(repeatAnswer(state), q.Submit(e.Context(), p))
 	q.RequireEmpty()
 })
 
@@ -200,6 +200,6 @@ var _ = defineEach(allVerbs, "cancelGroupCancelsAllOrNone", headStates, func(e *
 	q.RequireState(payq.StateCanceled, append(ids(rest), head.ID)...)
 	q.RequireState(payq.StateCompleted, "done")
 	require.Zero(e, q.MustCancelGroup("g"))
-	e.requireAnswer(payq.ErrDuplicate, q.Submit(e.Context(), rest[0]))
+	e.requireAnswer(errRepeatOfCanceled, q.Submit(e.Context(), rest[0]))
 	require.Equal(e, []string{"h1"}, q.Drain())
 })

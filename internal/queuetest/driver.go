@@ -111,6 +111,12 @@ func (q *Driver) MustAck(m payq.Message) {
 	require.NoError(q.T, q.Ack(q.T.Context(), m.ID, m.Receipt))
 }
 
+// MustAckResult completes a delivery with a result.
+func (q *Driver) MustAckResult(m payq.Message, result string) {
+	q.T.Helper()
+	require.NoError(q.T, q.AckResult(q.T.Context(), m.ID, m.Receipt, result))
+}
+
 // MustAckBatch completes the deliveries in one call.
 func (q *Driver) MustAckBatch(ms []payq.Message) {
 	q.T.Helper()
@@ -145,6 +151,24 @@ func (q *Driver) MustReject(m payq.Message, reason string) {
 func (q *Driver) MustRedrive(id string) {
 	q.T.Helper()
 	require.NoError(q.T, q.Redrive(q.T.Context(), id))
+}
+
+// MustResolve completes a dead letter with a result.
+func (q *Driver) MustResolve(id, result string) {
+	q.T.Helper()
+	require.NoError(q.T, q.Resolve(q.T.Context(), id, result))
+}
+
+// MustPause stops deliveries for at least d.
+func (q *Driver) MustPause(d time.Duration) {
+	q.T.Helper()
+	require.NoError(q.T, q.Pause(q.T.Context(), d))
+}
+
+// MustResume ends a pause, if there is one.
+func (q *Driver) MustResume() {
+	q.T.Helper()
+	require.NoError(q.T, q.Resume(q.T.Context()))
 }
 
 // MustCancel cancels a payment, and returns its status from just before.
@@ -197,6 +221,16 @@ func (q *Driver) MustList(states ...payq.State) (all []payq.Status) {
 	}
 	slices.SortFunc(all, func(a, b payq.Status) int { return strings.Compare(a.ID, b.ID) })
 	return all
+}
+
+// MustListGroup returns a group's unfinished payments, in the order that the queue gives.
+func (q *Driver) MustListGroup(group string) (members []payq.Status) {
+	q.T.Helper()
+	for status, err := range q.ListGroup(q.T.Context(), group) {
+		require.NoError(q.T, err)
+		members = append(members, status)
+	}
+	return members
 }
 
 // MustStats returns the queue's statistics.

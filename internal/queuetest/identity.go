@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cespare/xxhash/v2"
 	"github.com/stretchr/testify/require"
@@ -71,16 +72,21 @@ var _ = define(basic, "emptyHeadersComeBackNil", func(e *env) {
 func (q *testQueue) requireRepeatsRefused(p payq.Payment) {
 	e := q.e
 	e.Helper()
+	duplicate := payq.ErrDuplicate
+	if !e.basicOnly {
+		duplicate = repeatAnswer(q.MustLookup(p.ID).State)
+	}
 	changes := []struct {
 		field string
 		needs need
 		want  error
 		apply func(*payq.Payment)
 	}{
-		{"nothing", basic, payq.ErrDuplicate, func(*payq.Payment) {}},
-		{"Headers", basic, payq.ErrDuplicate, func(p *payq.Payment) { p.Headers = map[string]string{"try": "2"} }},
-		{"Priority", allVerbs, payq.ErrDuplicate, func(p *payq.Payment) { p.Priority = payq.PriorityHigh }},
-		{"Delay", allVerbs, payq.ErrDuplicate, func(p *payq.Payment) { p.Delay = 3 * long }},
+		{"nothing", basic, duplicate, func(*payq.Payment) {}},
+		{"Headers", basic, duplicate, func(p *payq.Payment) { p.Headers = map[string]string{"try": "2"} }},
+		{"Priority", allVerbs, duplicate, func(p *payq.Payment) { p.Priority = payq.PriorityHigh }},
+		{"Delay", allVerbs, duplicate, func(p *payq.Payment) { p.Delay = 3 * long }},
+		{"NotBefore", allVerbs, duplicate, func(p *payq.Payment) { p.NotBefore = time.Now().Add(long) }},
 		{"Amount", basic, payq.ErrConflict, func(p *payq.Payment) { p.Amount += 1 << 40 }},
 		{"Currency", basic, payq.ErrConflict, func(p *payq.Payment) { p.Currency += "x" }},
 		{"Body", basic, payq.ErrConflict, func(p *payq.Payment) { p.Body += "\x00" }},

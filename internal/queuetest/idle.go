@@ -37,6 +37,7 @@ func restBy(v Verb, from payq.State) rest {
 var rests = []rest{
 	restBy(ackVerb, payq.StateInFlight),
 	restBy(ackBatchVerb, payq.StateInFlight),
+	restBy(ackResultVerb, payq.StateInFlight),
 	restBy(expireVerb, payq.StateInFlight),
 	restBy(nackVerb, payq.StateInFlight),
 	restBy(rejectVerb, payq.StateInFlight),

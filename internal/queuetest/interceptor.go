@@ -109,27 +109,27 @@ func (f Interceptor) WaitIdle(ctx context.Context) error {
 
 // AckResult implements [backend.Queue].
 func (f Interceptor) AckResult(ctx context.Context, id string, r payq.Receipt, result string) error {
-	return f(ctx, "AckResult", func(q backend.Queue) error { return q.(backend.Additions).AckResult(ctx, id, r, result) })
+	return f(ctx, "AckResult", func(q backend.Queue) error { return q.AckResult(ctx, id, r, result) })
 }
 
 // Resolve implements [backend.Queue].
 func (f Interceptor) Resolve(ctx context.Context, id, result string) error {
-	return f(ctx, "Resolve", func(q backend.Queue) error { return q.(backend.Additions).Resolve(ctx, id, result) })
+	return f(ctx, "Resolve", func(q backend.Queue) error { return q.Resolve(ctx, id, result) })
 }
 
 // Wait implements [backend.Queue].
 func (f Interceptor) Wait(ctx context.Context, id string) (payq.Status, error) {
-	return interceptValue(ctx, f, "Wait", func(q backend.Queue) (payq.Status, error) { return q.(backend.Additions).Wait(ctx, id) })
+	return interceptValue(ctx, f, "Wait", func(q backend.Queue) (payq.Status, error) { return q.Wait(ctx, id) })
 }
 
 // Pause implements [backend.Queue].
 func (f Interceptor) Pause(ctx context.Context, d time.Duration) error {
-	return f(ctx, "Pause", func(q backend.Queue) error { return q.(backend.Additions).Pause(ctx, d) })
+	return f(ctx, "Pause", func(q backend.Queue) error { return q.Pause(ctx, d) })
 }
 
 // Resume implements [backend.Queue].
 func (f Interceptor) Resume(ctx context.Context) error {
-	return f(ctx, "Resume", func(q backend.Queue) error { return q.(backend.Additions).Resume(ctx) })
+	return f(ctx, "Resume", func(q backend.Queue) error { return q.Resume(ctx) })
 }
 
 // List implements [backend.Queue].
@@ -139,7 +139,7 @@ func (f Interceptor) List(ctx context.Context, state payq.State) iter.Seq2[payq.
 
 // ListGroup implements [backend.Queue].
 func (f Interceptor) ListGroup(ctx context.Context, group string) iter.Seq2[payq.Status, error] {
-	return f.interceptListing(ctx, "ListGroup", func(q backend.Queue) listing { return q.(backend.Additions).ListGroup(ctx, group) })
+	return f.interceptListing(ctx, "ListGroup", func(q backend.Queue) listing { return q.ListGroup(ctx, group) })
 }
 
 type listing = iter.Seq2[payq.Status, error]

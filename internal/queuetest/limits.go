@@ -22,6 +22,7 @@ const (
 	maxHeaders       = 64
 	maxHeaderBytes   = 16 << 10
 	maxReasonBytes   = 1 << 10
+	maxResultBytes   = 64 << 10
 	maxDuration      = 87_600 * time.Hour
 	maxBatch         = 100_000
 	maxShards        = 1024
@@ -149,7 +150,7 @@ var _ = define(basic, "badIDIsInvalidInEveryCall", func(e *env) {
 	names[""] = "empty"
 	q.requireUnchangedBy(func() {
 		for name, cause := range names {
-			for _, v := range e.supported(receiptVerbs, idVerbs, []Verb{cancelGroupVerb}) {
+			for _, v := range e.supported(receiptVerbs, idVerbs, []Verb{cancelGroupVerb, listGroupVerb}) {
 				e.requireInvalid(v.Call(e.Context(), q, payq.Message{Payment: InGroup(name, name), Receipt: m.Receipt}), cause)
 			}
 		}
@@ -288,6 +289,38 @@ var _ = define(allVerbs, "listOfAFinishedOrUnknownStateIsInvalid", func(e *env) 
 	q := e.open(payq.Config{})
 	q.putInState(InGroup("g", "a"), payq.StateCompleted)
 	for _, state := range []payq.State{payq.StateCompleted, payq.StateCanceled, 0, payq.StateCanceled + 1, math.MaxUint8} {
-		e.requireInvalid(listError(e.Context(), q, state), "state")
+		e.requireInvalid(lastError(q.List(e.Context(), state)), "state")
 	}
+})
+
+const byteOrderMark = "\ufeff"
+
+// A file that is read twice, once with its mark and once without, would be paid twice.
+var _ = define(basic, "submitRefusesALeadingByteOrderMark", func(e *env) {
+	q := e.open(payq.Config{})
+	for field, p := range map[string]payq.Payment{": ID": Pay(byteOrderMark + "a"), "Group": InGroup(byteOrderMark+"g", "a")} {
+		e.requireInvalid(p.Validate(), field, "byte-order mark")
+		for _, v := range submitVerbs {
+			e.requireInvalid(v.Call(e.Context(), q, payq.Message{Payment: p}), field, "byte-order mark")
+		}
+	}
+	q.RequireEmpty()
+
+	// Anywhere else it is only a character, as are others that begin with the same two bytes.
+	for _, id := range []string{"a", "a" + byteOrderMark, "\ufefca"} {
+		q.MustAck(q.SubmitAndTake(payq.Payment{ID: id, Amount: 1, Body: byteOrderMark + "{}"}))
+	}
+})
+
+// Only a submit refuses the mark, because an earlier release may have stored such names.
+var _ = define(allVerbs, "otherCallsAcceptALeadingByteOrderMark", func(e *env) {
+	q, marked := e.open(payq.Config{}), payq.Message{Payment: InGroup(byteOrderMark+"g", byteOrderMark+"a")}
+	q.MustSubmit(InGroup("g", "a"))
+	q.requireStale(marked)
+	for _, v := range idVerbs {
+		e.requireAnswer(payq.ErrNotFound, v.Call(e.Context(), q, marked), v.Name)
+	}
+	q.RequireEmpty(payq.FromGroup(marked.Group))
+	require.Empty(e, q.MustListGroup(marked.Group))
+	require.Zero(e, q.MustCancelGroup(marked.Group))
 })

@@ -3,6 +3,7 @@ package queuetest
 import (
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/payq/payq"
@@ -16,6 +17,8 @@ type model struct {
 	payments []*modeled // in the order of their submits
 	turns    int        // counts the times that a due time was set
 	counters payq.Stats
+
+	pausedUntil time.Time // in the past while the queue runs
 }
 
 type modeled struct {
@@ -31,6 +34,7 @@ type modeled struct {
 
 	finishedAt time.Time
 	retention  time.Duration // that it finished under
+	recorded   bool          // it finished with a result, if only an empty one
 }
 
 func (p *modeled) finished() bool { return slices.Contains(finishedStates, p.State) }
@@ -106,11 +110,12 @@ func (m *model) kill(p *modeled, at time.Time) {
 func (m *model) submit(p payq.Payment, skipped bool) error {
 	first := m.find(p.ID)
 	switch {
-	case p.Amount <= 0:
+	case p.Amount <= 0, p.NotBefore.After(m.now.Add(maxDuration)),
+		strings.HasPrefix(p.ID, byteOrderMark), strings.HasPrefix(p.Group, byteOrderMark):
 		return payq.ErrInvalid
 	case first != nil && first.Amount == p.Amount && first.Currency == p.Currency && first.Group == p.Group && first.Body == p.Body:
 		m.counters.Duplicates++
-		return payq.ErrDuplicate
+		return repeatAnswer(first.State)
 	case first != nil:
 		m.counters.Conflicts++
 		return payq.ErrConflict
@@ -124,9 +129,10 @@ func (m *model) submit(p payq.Payment, skipped bool) error {
 	if len(m.members(p.Group)) > 0 {
 		state = payq.StateBlocked
 	}
+	p.NotBefore = p.NotBefore.Truncate(time.Microsecond)
 	added := &modeled{Status: payq.Status{Payment: p, SubmittedAt: m.now}}
 	m.payments = append(m.payments, added)
-	m.setDue(added, state, p.Delay)
+	m.setDue(added, state, max(p.Delay, p.NotBefore.Sub(m.now)))
 	return nil
 }
 
@@ -143,6 +149,9 @@ func (m *model) submitBatch(ps []payq.Payment) []error {
 
 // choices returns the payments that a receive may take next.
 func (m *model) choices(group string, fifo bool) []*modeled {
+	if m.pausedUntil.After(m.now) {
+		return nil
+	}
 	ready := m.where(func(p *modeled) bool { return p.State == payq.StateReady && (group == "" || p.Group == group) })
 	return slices.DeleteFunc(slices.Clone(ready), func(p *modeled) bool {
 		return slices.ContainsFunc(ready, func(other *modeled) bool {
@@ -176,6 +185,11 @@ func (m *model) withLease(lease payq.Message, change func(*modeled)) error {
 func (m *model) ack(p *modeled) {
 	m.counters.Acked++
 	m.finish(p, payq.StateCompleted)
+}
+
+func (m *model) ackResult(p *modeled, result string) {
+	m.ack(p)
+	p.recorded, p.Result = true, result
 }
 
 func (m *model) nack(p *modeled, delay time.Duration, reason string) {
@@ -212,7 +226,8 @@ func (m *model) finish(p *modeled, state payq.State) {
 	}
 }
 
-func (m *model) redrive(id string) error {
+// withDeadLetter applies change to the payment with this id, if it is dead.
+func (m *model) withDeadLetter(id string, change func(*modeled)) error {
 	p := m.find(id)
 	switch {
 	case p == nil:
@@ -220,10 +235,27 @@ func (m *model) redrive(id string) error {
 	case p.State != payq.StateDead:
 		return payq.ErrWrongState
 	}
-	p.Deliveries, p.DiedAt = 0, time.Time{}
-	m.setDue(p, payq.StateDelayed, 0)
+	change(p)
 	return nil
 }
+
+func (m *model) redrive(p *modeled) {
+	p.Deliveries, p.DiedAt = 0, time.Time{}
+	m.setDue(p, payq.StateDelayed, 0)
+}
+
+func (m *model) resolve(p *modeled, result string) {
+	m.finish(p, payq.StateCompleted)
+	p.recorded, p.Result = true, result
+}
+
+func (m *model) pause(d time.Duration) {
+	if end := m.now.Add(d); end.After(m.pausedUntil) {
+		m.pausedUntil = end
+	}
+}
+
+func (m *model) resume() { m.pausedUntil = time.Time{} }
 
 func (m *model) cancel(id string) (payq.Status, error) {
 	before, err := m.lookup(id)
@@ -258,6 +290,12 @@ func (m *model) lookup(id string) (payq.Status, error) {
 }
 
 func (m *model) status(p *modeled) payq.Status {
+	if p.recorded {
+		return payq.Status{
+			Payment: payq.Payment{ID: p.ID, Amount: p.Amount, Currency: p.Currency, Group: p.Group},
+			State:   p.State, Result: p.Result, Deliveries: p.Deliveries, SubmittedAt: p.SubmittedAt, FinishedAt: p.finishedAt,
+		}
+	}
 	if p.finished() {
 		return payq.Status{Payment: payq.Payment{ID: p.ID}, State: p.State}
 	}
@@ -278,6 +316,9 @@ func (m *model) stats() payq.Stats {
 	s.Dead, s.Remembered = len(m.inState(payq.StateDead)), len(m.where((*modeled).finished))
 	for _, p := range m.inState(payq.StateReady) {
 		s.OldestReady = max(s.OldestReady, m.now.Sub(p.due))
+	}
+	if m.pausedUntil.After(m.now) {
+		s.PausedUntil = m.pausedUntil
 	}
 	return s
 }

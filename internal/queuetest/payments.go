@@ -61,7 +61,7 @@ func ids[T payq.Payment | payq.Message | payq.Status](items []T) []string {
 
 func sorted(s []string) []string { return slices.Sorted(slices.Values(s)) }
 
-// fullPayment sets every field but Delay.
+// fullPayment sets every field but Delay and NotBefore.
 func fullPayment(group, id string) payq.Payment {
 	return payq.Payment{
 		ID: id, Amount: 1999, Currency: "EUR", Group: group, Priority: payq.PriorityLow,

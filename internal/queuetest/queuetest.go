@@ -67,7 +67,9 @@ func RunBasic(t *testing.T, b BasicBackend) {
 		q, err := b.New(t, cfg)
 		return struct {
 			backend.Basic
-			backend.Extended // nil, so a basic test that calls one of these methods panics
+			// These are nil, so a basic test that calls one of their methods panics.
+			backend.Extended
+			backend.Additions
 		}{Basic: q}, err
 	}
 	suite{Backend: Backend{New: widen, Shards: b.Shards, NoCapacity: true}, basicOnly: true}.run(t)

@@ -19,7 +19,7 @@ var _ = defineEach(allVerbs, "finishedIDIsForgottenBetweenOneAndTwoRetentions", 
 		}
 	})
 	e.justBefore(finished.add(retention), func() {
-		e.requireAnswer(payq.ErrDuplicate, q.Submit(e.Context(), p))
+		e.requireAnswer(repeatAnswer(state), q.Submit(e.Context(), p))
 		q.RequireState(state, "a")
 		require.Equal(e, 1, q.MustStats().Remembered)
 	})

@@ -72,6 +72,10 @@ var routes = []route{
 		delay := q.e.ticks(3)
 		return heldFor(delay, func() { q.MustSubmit(withDelay(p, delay)) })
 	}},
+	{"NotBefore", allVerbs, func(q *testQueue, p payq.Payment) held {
+		delay := q.e.ticks(3)
+		return heldFor(delay, func() { q.MustSubmit(withNotBefore(p, time.Now().Add(delay))) })
+	}},
 	fromLease("ShortenedLease", basic, 3, shorten),
 	fromLease("ZeroVisibility", basic, 0, shorten),
 	fromLease("Nack", allVerbs, 0, nackAfter),
@@ -84,6 +88,8 @@ var routes = []route{
 	}},
 	behind("PredecessorsAck", payq.StateInFlight, (*testQueue).MustAck),
 	behind("PredecessorsAckBatch", payq.StateInFlight, func(q *testQueue, m payq.Message) { q.MustAckBatch([]payq.Message{m}) }),
+	behind("PredecessorsAckResult", payq.StateInFlight, func(q *testQueue, m payq.Message) { q.MustAckResult(m, "paid") }),
+	behind("DeadPredecessorsResolve", payq.StateDead, func(q *testQueue, m payq.Message) { q.MustResolve(m.ID, "paid") }),
 	behind("DeadPredecessorsCancel", payq.StateDead, cancelByID),
 	behind("DelayedPredecessorsCancel", payq.StateDelayed, cancelByID),
 	{"DelayThatOutlastsAPredecessor", allVerbs, func(q *testQueue, p payq.Payment) held {

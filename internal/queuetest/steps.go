@@ -76,6 +76,7 @@ func (c *comparison) requireDelivery(want, got payq.Message) {
 	for _, t := range []*time.Time{&want.SubmittedAt, &want.Deadline, &got.SubmittedAt, &got.Deadline} {
 		*t = c.comparableTime(*t)
 	}
+	want.NotBefore, got.NotBefore = want.NotBefore.Round(0).UTC(), got.NotBefore.Round(0).UTC()
 	require.Equal(c, want, got)
 	require.False(c, slices.ContainsFunc(c.leases, func(m payq.Message) bool { return m.Receipt == got.Receipt }), "the receipt is not new")
 	c.leases = append(c.leases, got)
@@ -103,6 +104,13 @@ func (c *comparison) useReceipt(name string, call func(payq.Message) error, chan
 
 func (c *comparison) ack() {
 	c.useReceipt("Ack", func(m payq.Message) error { return c.q.Ack(c.Context(), m.ID, m.Receipt) }, c.model.ack)
+}
+
+func (c *comparison) ackResult() {
+	result := c.result()
+	c.useReceipt("AckResult",
+		func(m payq.Message) error { return c.q.AckResult(c.Context(), m.ID, m.Receipt, result) },
+		func(p *modeled) { c.model.ackResult(p, result) })
 }
 
 func (c *comparison) ackBatch() {
@@ -149,7 +157,29 @@ func (c *comparison) reject() {
 func (c *comparison) redrive() {
 	id := c.id(payq.StateDead)
 	c.note("Redrive of %s", id)
-	c.requireAnswer(c.model.redrive(id), c.q.Redrive(c.Context(), id))
+	c.requireAnswer(c.model.withDeadLetter(id, c.model.redrive), c.q.Redrive(c.Context(), id))
+}
+
+func (c *comparison) resolve() {
+	id, result := c.id(payq.StateDead), c.result()
+	c.note("Resolve of %s", id)
+	c.requireAnswer(c.model.withDeadLetter(id, func(p *modeled) { c.model.resolve(p, result) }), c.q.Resolve(c.Context(), id, result))
+}
+
+// pause pauses once or twice, so that a second pause often meets a first.
+func (c *comparison) pause() {
+	for range oneOf(c, 1, 2) {
+		d := c.duration()
+		c.note("Pause for %v", d)
+		c.model.pause(d)
+		c.q.MustPause(d)
+	}
+}
+
+func (c *comparison) resume() {
+	c.note("Resume")
+	c.model.resume()
+	c.q.MustResume()
 }
 
 // requireSameStatus makes a call that returns a status on both sides.
@@ -177,7 +207,52 @@ func (c *comparison) cancelGroup() {
 }
 
 func (c *comparison) lookup() {
-	c.requireSameStatus(c.id(unfinishedStates...), c.model.lookup, c.q.Lookup)
+	c.requireSameStatus(c.id(oneOf(c, unfinishedStates, finishedStates)...), c.model.lookup, c.q.Lookup)
+}
+
+func (c *comparison) listGroup() {
+	group := c.group()
+	var want, got []payq.Status
+	for _, p := range c.model.members(group) {
+		want = append(want, c.comparable(c.model.status(p)))
+	}
+	for _, status := range c.q.MustListGroup(group) {
+		got = append(got, c.comparable(status))
+	}
+	require.Equal(c, want, got, "the list of group %q", group)
+}
+
+// awaitOutcome starts a Wait that runs beside the following steps, in place of the last one.
+func (c *comparison) awaitOutcome() {
+	c.stopWaiter()
+	id := c.id(oneOf(c, allStates, []payq.State{payq.StateInFlight})...)
+	c.note("Wait for %s", id)
+	c.waiter = c.q.awaiting(id)
+	if !c.RealTime {
+		c.letOthersRun()
+	}
+}
+
+// checkWaiter requires the Wait to return if the model has an answer for it.
+func (c *comparison) checkWaiter() {
+	if c.waiter == nil {
+		return
+	}
+	want, wantErr := c.model.lookup(c.waiter.id)
+	if wantErr == nil && !slices.Contains(outcomeStates, want.State) {
+		c.waiter.RequireWaiting(0)
+		return
+	}
+	c.requireAnswer(wantErr, c.waiter.returns())
+	require.Equal(c, c.comparable(want), c.comparable(c.waiter.status))
+	c.waiter = nil
+}
+
+func (c *comparison) stopWaiter() {
+	if c.waiter != nil {
+		c.waiter.givesUp()
+		c.waiter = nil
+	}
 }
 
 func (c *comparison) list() { c.requireSameList(oneOf(c, unfinishedStates...)) }
@@ -196,11 +271,12 @@ func (c *comparison) requireSameList(state payq.State) {
 }
 
 func (c *comparison) stats() {
-	got := c.q.MustStats()
+	want, got := c.model.stats(), c.q.MustStats()
+	want.PausedUntil, got.PausedUntil = c.comparableTime(want.PausedUntil), c.comparableTime(got.PausedUntil)
 	if c.RealTime {
 		got.OldestReady = 0
 	}
-	require.Equal(c, c.model.stats(), got)
+	require.Equal(c, want, got)
 }
 
 func (c *comparison) requireSameState() {
@@ -244,6 +320,7 @@ func (c *comparison) restart() {
 		cfg.Shards = oneOf(c, 1, 2, 7, cfg.Shards)
 	}
 	c.note("reopened with %+v", cfg)
+	c.stopWaiter()
 	c.audit(c.q.Queue)
 	require.NoError(c, c.q.Close())
 	reopened, err := c.Reopen(c.T, c.q.Queue, cfg)

@@ -104,6 +104,7 @@ func (q *testQueue) snapshot() (s snapshot) {
 		return s
 	}
 	s.Stats = q.MustStats()
+	s.Stats.PausedUntil = q.e.comparableTime(s.Stats.PausedUntil)
 	s.Stats.OldestReady, s.Stats.Duplicates, s.Stats.Conflicts, s.Stats.StaleReceipts = 0, 0, 0, 0
 	for _, status := range q.MustList(unfinishedStates...) {
 		s.Unfinished = append(s.Unfinished, q.e.comparable(status))
@@ -112,11 +113,12 @@ func (q *testQueue) snapshot() (s snapshot) {
 }
 
 // comparable strips a status's times of their zones and monotonic readings. In
-// real time it keeps only whether each is set.
+// real time it keeps only whether each is set, except for NotBefore, which is exact.
 func (e *env) comparable(s payq.Status) payq.Status {
-	for _, t := range []*time.Time{&s.SubmittedAt, &s.VisibleAt, &s.DiedAt} {
+	for _, t := range []*time.Time{&s.SubmittedAt, &s.VisibleAt, &s.DiedAt, &s.FinishedAt} {
 		*t = e.comparableTime(*t)
 	}
+	s.NotBefore = s.NotBefore.Round(0).UTC()
 	return s
 }
 

@@ -47,17 +47,23 @@ var verbTable = []struct {
 	{verb: receiveVerbs()[2]},
 	{ackVerb, takesReceipt, payq.StateInFlight, payq.StateCompleted},
 	{ackBatchVerb, takesReceipt, payq.StateInFlight, payq.StateCompleted},
+	{ackResultVerb, takesReceipt, payq.StateInFlight, payq.StateCompleted},
 	{verb: extendVerb, traits: takesReceipt},
 	{expireVerb, takesReceipt, payq.StateInFlight, payq.StateReady},
 	{nackFor(long), takesReceipt, payq.StateInFlight, payq.StateDelayed},
 	{postponeFor(long), takesReceipt, payq.StateInFlight, payq.StateDelayed},
 	{rejectVerb, takesReceipt, payq.StateInFlight, payq.StateDead},
 	{redriveVerb, takesOnlyID, payq.StateDead, payq.StateReady},
+	{resolveVerb, takesOnlyID, payq.StateDead, payq.StateCompleted},
 	{cancelVerb, takesOnlyID, payq.StateBlocked, payq.StateCanceled},
 	{cancelGroupVerb, 0, payq.StateDead, payq.StateCanceled},
+	{verb: pauseVerb},
+	{verb: resumeVerb},
+	{verb: waitVerb, traits: takesOnlyID},
 	{verb: waitIdleVerb},
 	{verb: lookupVerb, traits: takesOnlyID | worksWhenClosed},
 	{verb: listVerb, traits: worksWhenClosed},
+	{verb: listGroupVerb, traits: worksWhenClosed},
 	{verb: statsVerb, traits: worksWhenClosed},
 }
 
@@ -126,6 +132,9 @@ var (
 	ackBatchVerb = Verb{"AckBatch", basic, func(ctx context.Context, q backend.Queue, m payq.Message) error {
 		return itemErrors(q.AckBatch(ctx, []payq.Message{m}), 1)[0]
 	}}
+	ackResultVerb = Verb{"AckResult", allVerbs, func(ctx context.Context, q backend.Queue, m payq.Message) error {
+		return q.AckResult(ctx, m.ID, m.Receipt, "paid")
+	}}
 	expireVerb = Verb{"ChangeVisibilityToZero", basic, func(ctx context.Context, q backend.Queue, m payq.Message) error {
 		return q.ChangeVisibility(ctx, m.ID, m.Receipt, 0)
 	}}
@@ -135,7 +144,7 @@ var (
 	}}
 
 	// endingVerbs end a lease.
-	endingVerbs = []Verb{ackVerb, ackBatchVerb, expireVerb, nackVerb, postponeVerb, rejectVerb}
+	endingVerbs = []Verb{ackVerb, ackBatchVerb, expireVerb, nackVerb, postponeVerb, rejectVerb, ackResultVerb}
 )
 
 func nackFor(delay time.Duration) Verb {
@@ -165,8 +174,20 @@ var (
 	waitIdleVerb = Verb{"WaitIdle", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.WaitIdle(ctx) }}
 	statsVerb    = Verb{"Stats", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return errorOf(q.Stats(ctx)) }}
 	listVerb     = Verb{"List", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error {
-		return listError(ctx, q, payq.StateReady)
+		return lastError(q.List(ctx, payq.StateReady))
 	}}
+	listGroupVerb = Verb{"ListGroup", allVerbs, func(ctx context.Context, q backend.Queue, m payq.Message) error {
+		return lastError(q.ListGroup(ctx, m.Group))
+	}}
+
+	resolveVerb = Verb{"Resolve", allVerbs, func(ctx context.Context, q backend.Queue, m payq.Message) error {
+		return q.Resolve(ctx, m.ID, "paid after all")
+	}}
+	waitVerb = Verb{"Wait", allVerbs, func(ctx context.Context, q backend.Queue, m payq.Message) error { return errorOf(q.Wait(ctx, m.ID)) }}
+
+	// The pause is short, so that a test can go on using the queue.
+	pauseVerb  = Verb{"Pause", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.Pause(ctx, time.Second) }}
+	resumeVerb = Verb{"Resume", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.Resume(ctx) }}
 )
 
 // emptyBatchVerbs change nothing, but a closed queue refuses them too.
@@ -175,9 +196,9 @@ var emptyBatchVerbs = []Verb{
 	{"AckBatchOfNone", basic, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.AckBatch(ctx, nil) }},
 }
 
-// listError returns the error that ends a listing.
-func listError(ctx context.Context, q backend.Queue, state payq.State) (last error) {
-	for _, err := range q.List(ctx, state) {
+// lastError returns the error that ends a listing.
+func lastError(statuses listing) (last error) {
+	for _, err := range statuses {
 		last = err
 	}
 	return last

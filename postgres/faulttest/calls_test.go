@@ -54,6 +54,8 @@ func stateFor(verb string) payq.State {
 	switch {
 	case verb == "WaitIdle":
 		return 0
+	case verb == "Wait":
+		return payq.StateDead
 	case verb == "Cancel", verb == "List", strings.Contains(verb, "Receive"):
 		return payq.StateReady
 	case change >= 0:
