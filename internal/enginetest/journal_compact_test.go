@@ -44,11 +44,14 @@ func (tr *traffic) call() {
 	id, group := fmt.Sprint(rng.IntN(tr.ids)), fmt.Sprint("g", rng.IntN(4))
 	delay := time.Duration(rng.IntN(2)*rng.IntN(4)) * time.Second
 	var err error
-	switch n := rng.IntN(100); {
+	switch n := rng.IntN(108); {
 	case n < 32:
 		p := payq.Payment{ID: id, Amount: 1 + rng.Int64N(1000), Priority: payq.Priority(rng.IntN(3) - 1), Delay: delay}
 		if rng.IntN(2) == 0 {
 			p.Group = group
+		}
+		if rng.IntN(4) == 0 {
+			p.NotBefore = time.Now().Add(time.Duration(rng.IntN(6)-2) * time.Second)
 		}
 		err = tr.Submit(ctx, p)
 	case n < 57:
@@ -68,6 +71,8 @@ func (tr *traffic) call() {
 			err = tr.Postpone(ctx, m.ID, m.Receipt, delay)
 		case 3:
 			err = tr.Reject(ctx, m.ID, m.Receipt, "rejected")
+		case 4, 5:
+			err = tr.AckResult(ctx, m.ID, m.Receipt, fmt.Sprint("result ", rng.Int()))
 		default:
 			err = tr.Ack(ctx, m.ID, m.Receipt)
 		}
@@ -77,6 +82,12 @@ func (tr *traffic) call() {
 		err = errorOf(tr.Cancel(ctx, id))
 	case n < 94:
 		err = errorOf(tr.CancelGroup(ctx, group))
+	case n < 97:
+		err = tr.Resolve(ctx, id, fmt.Sprint("resolved ", rng.Int()))
+	case n < 99:
+		err = tr.Pause(ctx, time.Duration(1+rng.IntN(8))*time.Second)
+	case n < 102:
+		err = tr.Resume(ctx)
 	default:
 		time.Sleep(time.Duration(rng.IntN(1500)) * time.Millisecond)
 		synctest.Wait()
@@ -91,7 +102,7 @@ func (tr *traffic) endLeases() {
 	tr.MustStats()
 }
 
-// observe returns all that a caller can learn of the ids, and of the order of deliveries.
+// observe returns all that a caller can learn of the ids, of the pause, and of the order of deliveries.
 func observe(q journaled, ids int) (seen []string) {
 	for id := range ids {
 		status := q.status(fmt.Sprint(id))
@@ -100,7 +111,8 @@ func observe(q journaled, ids int) (seen []string) {
 			require.NoError(q.T, q.Redrive(q.T.Context(), status.ID))
 		}
 	}
-	seen = append(seen, fmt.Sprint("remembered ", q.MustStats().Remembered))
+	seen = append(seen, fmt.Sprint("remembered ", q.MustStats().Remembered), fmt.Sprint("paused until ", q.MustStats().PausedUntil.UTC()))
+	q.MustResume()
 	return append(seen, q.Drain()...)
 }
 
@@ -172,6 +184,7 @@ func TestJournalCompactedBesideConcurrentCallersOpensAsTheLiveQueue(t *testing.T
 					}
 					assert.NoError(t, q.SubmitBatch(t.Context(), ps))
 					q.complete(ps[0].ID)
+					q.MustAckResult(q.take(ps[1].ID), "result of "+group)
 					if i%2 == 0 {
 						assert.NoError(t, errorOf(q.CancelGroup(t.Context(), group)))
 					}
@@ -185,6 +198,10 @@ func TestJournalCompactedBesideConcurrentCallersOpensAsTheLiveQueue(t *testing.T
 		reopened := openJournal(t, q.closed(), payq.Config{Shards: 3})
 		require.Equal(t, q.unfinished(), reopened.unfinished())
 		require.Equal(t, q.MustStats().Remembered, reopened.MustStats().Remembered)
+		for i := range 4 * 5 {
+			id := fmt.Sprint(i/5, ".", i%5, "/1")
+			require.Equal(t, q.status(id).Result, reopened.status(id).Result)
+		}
 	}
 }
 

@@ -31,12 +31,14 @@ func copyOfFixture(t *testing.T) string {
 	return dir
 }
 
-func fixtureFiles(t testing.TB) map[string][]byte {
-	entries, err := os.ReadDir(fixtureDir)
+func fixtureFiles(t testing.TB) map[string][]byte { return filesIn(t, fixtureDir) }
+
+func filesIn(t testing.TB, dir string) map[string][]byte {
+	entries, err := os.ReadDir(dir)
 	require.NoError(t, err)
 	files := map[string][]byte{}
 	for _, entry := range entries {
-		files[entry.Name()], err = os.ReadFile(filepath.Join(fixtureDir, entry.Name()))
+		files[entry.Name()], err = os.ReadFile(filepath.Join(dir, entry.Name()))
 		require.NoError(t, err)
 	}
 	return files

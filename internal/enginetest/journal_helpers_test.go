@@ -171,6 +171,7 @@ func (q journaled) status(id string) payq.Status {
 // statusInUTC makes statuses from different lives of a queue comparable.
 func statusInUTC(s payq.Status) payq.Status {
 	s.SubmittedAt, s.VisibleAt, s.DiedAt = s.SubmittedAt.UTC(), s.VisibleAt.UTC(), s.DiedAt.UTC()
+	s.NotBefore, s.FinishedAt = s.NotBefore.UTC(), s.FinishedAt.UTC()
 	return s
 }
 

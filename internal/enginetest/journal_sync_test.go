@@ -3,6 +3,7 @@ package enginetest
 import (
 	"context"
 	"fmt"
+	"iter"
 	"slices"
 	"sync/atomic"
 	"syscall"
@@ -93,8 +94,11 @@ func TestJournalCallersShareASync(t *testing.T) {
 	})
 }
 
-func (s stage) list(state payq.State) error {
-	for _, err := range s.List(s.ctx, state) {
+func (s stage) list(state payq.State) error { return firstError(s.List(s.ctx, state)) }
+
+// firstError returns the error, if any, of a listing's first item.
+func firstError(statuses iter.Seq2[payq.Status, error]) error {
+	for _, err := range statuses {
 		return err
 	}
 	return nil
@@ -114,6 +118,12 @@ func TestJournalRevealsNoChangeBeforeItsSync(t *testing.T) {
 		"a redelivery":               {"Redrive", tryReceive, nil},
 		"the next of a group":        {"Ack", func(s stage) error { return errorOf(s.Receive(s.ctx, payq.FromGroup("g"))) }, nil},
 		"Lookup":                     {"Ack", func(s stage) error { return errorOf(s.Lookup(s.ctx, "g/1")) }, nil},
+		"a result":                   {"AckResult", func(s stage) error { return errorOf(s.Lookup(s.ctx, "g/1")) }, nil},
+		"a repeat of a canceled one": {"Cancel", func(s stage) error { return s.Submit(s.ctx, journalPayment("g/2")) }, payq.ErrCanceled},
+		"a Resolve that comes late":  {"Resolve", calling("Resolve"), payq.ErrWrongState},
+		"a state in a ListGroup":     {"Reject", func(s stage) error { return firstError(s.ListGroup(s.ctx, "g")) }, nil},
+		"an absence from a group":    {"Cancel", func(s stage) error { return firstError(s.ListGroup(s.ctx, "g")) }, nil},
+		"an emptied group":           {"Resolve", func(s stage) error { return firstError(s.ListGroup(s.ctx, "dead")) }, nil},
 		"a payment in a List":        {"Submit", func(s stage) error { return s.list(payq.StateReady) }, nil},
 		"an absence from a List":     {"Redrive", func(s stage) error { return s.list(payq.StateDead) }, nil},
 		"Stats":                      {"Cancel", func(s stage) error { return errorOf(s.Stats(s.ctx)) }, nil},
@@ -189,6 +199,7 @@ func TestJournalFailureWakesEveryWaiterAndIsFinalUntilReopened(t *testing.T) {
 				"Receive":      func() error { return errorOf(s.Receive(s.ctx)) },
 				"FromGroup":    func() error { return errorOf(s.Receive(s.ctx, payq.FromGroup("g"))) },
 				"ReceiveBatch": func() error { return errorOf(s.ReceiveBatch(s.ctx, make([]payq.Message, 2))) },
+				"Wait":         func() error { return errorOf(s.Wait(s.ctx, "g/1")) },
 				"WaitIdle":     func() error { return s.WaitIdle(s.ctx) },
 			}
 			waiters := map[string]<-chan error{}

@@ -89,18 +89,29 @@ func (s *script) receive(group string, settle func(*payq.Queue, context.Context,
 	}
 }
 
-// round uses every verb, and ends with no lease live and a payment in each other state.
+// round uses every verb on payments, and ends with no lease live and a payment in each other state.
 func (s *script) round() {
 	ctx, prefix := context.Background(), s.prefix
 	plain := func(name string) payq.Payment { return s.payment(name, payq.PriorityNormal, 0) }
-	ack := (*payq.Queue).Ack
+	soon := bubbleEpoch.Add(time.Duration(len(s.calls)+24) * time.Second)
+	scheduled := func(name string, notBefore time.Time) payq.Payment {
+		p := plain(name)
+		p.NotBefore = notBefore
+		return p
+	}
+	ackResult := func(q *payq.Queue, ctx context.Context, id string, r payq.Receipt) error {
+		return q.AckResult(ctx, id, r, "result of "+id)
+	}
+	reject := func(q *payq.Queue, ctx context.Context, id string, r payq.Receipt) error {
+		return q.Reject(ctx, id, r, "no such card")
+	}
 	nack := func(q *payq.Queue, ctx context.Context, id string, r payq.Receipt) error {
 		return q.Nack(ctx, id, r, 2*time.Second, "declined")
 	}
 
 	s.submit(plain("a/1"), s.payment("a/2", payq.PriorityLow, 5*time.Second), plain("a/3"), plain("a/4"))
-	s.submit(plain("b/1"), plain("b/2"), plain("b/3"))
-	s.receive("a", ack) // a/2 is the head, and still delayed
+	s.submit(plain("b/1"), plain("b/2"), plain("b/3"), scheduled("c/1", time.Unix(0, 0)), scheduled("c/2", soon), scheduled("c/3", soon.Add(journalYear)))
+	s.receive("a", ackResult) // a/2 is the head, and still delayed
 	s.receive("b", nack)
 	s.submit(s.payment("later", payq.PriorityLow, journalYear))
 	s.receive("b", nack) // dead
@@ -118,12 +129,36 @@ func (s *script) round() {
 
 	s.receive("b", nil) // expires, and so dies
 	s.add(outlivesAPowerCut, func(q *payq.Queue) error { return errorOf(q.Cancel(ctx, prefix+"a/2")) })
-	s.receive("a", func(q *payq.Queue, ctx context.Context, id string, r payq.Receipt) error {
-		return q.Reject(ctx, id, r, "no such card")
-	})
+	s.receive("a", reject)
+	// This call meets the expiry above, which no call on another payment would promise to keep.
 	s.add(outlivesAPowerCut, func(q *payq.Queue) error { return errorOf(q.CancelGroup(ctx, prefix+"b")) })
+	s.receive("c", reject)
+	s.add(outlivesAPowerCut, func(q *payq.Queue) error { return q.Resolve(ctx, prefix+"c/1", "paid after all") })
+	s.receive("c", (*payq.Queue).Ack)
 	s.submit(plain("b/4"))
-	s.submit(journalPayment(prefix + "a/1")) // forgotten by now
+	s.submit(journalPayment(prefix + "a/1")) // forgotten by now, with its result
+}
+
+// pauseID stands among the first caller's ids for the queue's pause.
+const pauseID = "0.pause"
+
+// pauses ends with a pause that outlasts the round, and is over before the next one's first receive.
+func (s *script) pauses() {
+	pause := func(d time.Duration) {
+		s.add(outlivesAPowerCut, func(q *payq.Queue) error { return q.Pause(context.Background(), d) })
+	}
+	s.ids = append(s.ids, pauseID)
+	pause(time.Hour)
+	s.add(outlivesAPowerCut, func(q *payq.Queue) error { return q.Resume(context.Background()) })
+	pause(2500 * time.Millisecond)
+}
+
+// workloadStatus is a payment's status, or for pauseID a status that holds the end of the pause.
+func workloadStatus(q journaled, id string) payq.Status {
+	if id == pauseID {
+		return payq.Status{VisibleAt: q.MustStats().PausedUntil.UTC()}
+	}
+	return q.status(id)
 }
 
 func errorOf[T any](_ T, err error) error { return err }
@@ -144,6 +179,11 @@ func (w *workload) scripts() []*script {
 			s.idle(2 * caller) // so that different verbs meet
 			s.round()
 			s.idle(2 * (w.callers - 1 - caller))
+			if caller == 0 {
+				s.pauses()
+			} else { // a pause would stop this caller's receives
+				s.idle((round+1)*len(scripts[0].calls)/w.rounds - len(s.calls))
+			}
 		}
 		scripts[caller] = s
 	}
@@ -160,7 +200,7 @@ func newWorkload(t *testing.T, callers, rounds int) *workload {
 			state := map[string]payq.Status{}
 			for _, s := range scripts {
 				for _, id := range s.ids {
-					state[id] = q.status(id)
+					state[id] = workloadStatus(q, id)
 				}
 			}
 			w.states = append(w.states, state)
@@ -268,7 +308,7 @@ func (w *workload) check(t *testing.T, c wreck, shards int) {
 		require.NoError(t, err, c.cause)
 		q, now := adoptJournal(t, recovered, c.fs), time.Now().UTC()
 		for id := range w.states[0] {
-			floors, got := c.floors[id[0]-'0'], q.status(id)
+			floors, got := c.floors[id[0]-'0'], workloadStatus(q, id)
 			allowed := w.states[floors[c.kept] : 2*c.second+2]
 			if got.State == payq.StateInFlight || !slices.ContainsFunc(allowed, func(state map[string]payq.Status) bool {
 				return reflect.DeepEqual(restarted(state[id], now), restarted(got, now))
@@ -276,7 +316,7 @@ func (w *workload) check(t *testing.T, c wreck, shards int) {
 				t.Fatalf("%s: %s is\n%+v\nand was promised as\n%+v", c.cause, id, got, allowed[0][id])
 			}
 			seen := w.states[floors[outlivesAKill]][id]
-			if seen.Delivered && seen.SubmittedAt.Equal(got.SubmittedAt) && !got.Delivered {
+			if seen.Delivered && seen.SubmittedAt.Equal(got.SubmittedAt) && !got.Delivered && got.State != payq.StateCompleted {
 				t.Fatalf("%s: %s was handed out, and claims that it wasn't", c.cause, id)
 			}
 		}

@@ -156,3 +156,53 @@ func TestWaitersThatGiveUpLeaveNothingBehind(t *testing.T) {
 		require.NoError(t, engine.Audit(q.Queue))
 	})
 }
+
+func TestMemoryReturnsWhenResultsPassTheirRetention(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const n = 100_000
+		q := newWeighed(t, payq.Config{Retention: time.Minute})
+		q.fill(n, func(*payq.Payment) {})
+		for range n {
+			q.MustAckResult(q.TakeNext(), string(make([]byte, 200)))
+		}
+		peak := q.growth()
+		time.Sleep(2 * time.Minute)
+		q.requireEmptied(peak)
+	})
+}
+
+func TestRecordKeepsNoBodyOrHeaders(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const n = 2000
+		q := newWeighed(t, payq.Config{})
+		q.fill(n, func(p *payq.Payment) {
+			request := p.ID + string(make([]byte, 8<<10))
+			p.ID, p.Group, p.Currency, p.Body = request[:len(p.ID)], request[:len(p.ID)], request[:3], request
+			p.Headers = map[string]string{"trace": string(make([]byte, 8<<10))}
+		})
+		require.Greater(t, q.growth(), int64(n*16<<10))
+		for range n {
+			m := q.TakeNext()
+			q.MustAckResult(m, m.Body[:10]) // a result may be cut from a larger reply too
+		}
+		require.Less(t, q.growth(), int64(leftoverBytes))
+	})
+}
+
+func TestCallersOfWaitThatGiveUpLeaveNothingBehind(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const n = 50_000
+		q := newWeighed(t, payq.Config{})
+		q.fill(n, func(*payq.Payment) {})
+		filled := q.growth()
+		for status := range q.List(t.Context(), payq.StateReady) {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			_, err := q.Wait(ctx, status.ID)
+			cancel()
+			require.ErrorIs(t, err, context.DeadlineExceeded)
+			require.ErrorIs(t, errorOf(q.Wait(t.Context(), "unknown "+status.ID)), payq.ErrNotFound)
+		}
+		require.Less(t, q.growth()-filled, int64(10*n), "10 bytes a caller is less than any leak")
+		require.NoError(t, engine.Audit(q.Queue))
+	})
+}
