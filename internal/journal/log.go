@@ -34,9 +34,9 @@ const (
 	defaultSegmentBytes = 8 << 20
 	// Half of the 64 MiB below which a nearly empty queue must settle.
 	defaultSlackBytes = 32 << 20
-	// Disk use must stay within three times the live state plus 256 MiB. The other half is
-	// for calls under way, and for a snapshot of a state that shrinks while it is written.
-	defaultStallBytes = 128 << 20
+	// Disk use must stay within three times the live state plus 256 MiB. The rest is for
+	// calls under way, spares, and a snapshot of a state that shrinks while it is written.
+	defaultStallBytes = 96 << 20
 )
 
 // Position is a record's place in the log. The records that Open replays count from 1,
@@ -60,7 +60,7 @@ type Options struct {
 	// compaction starts; 0 means 32 MiB.
 	SlackBytes int64
 	// StallBytes is how far disk use may exceed twice the live bytes before syncs wait
-	// for the running compaction; 0 means 128 MiB.
+	// for the running compaction; 0 means 96 MiB.
 	StallBytes int64
 	// KeepSpares reuses the files of replaced segments, as long as disk use stays within
 	// twice the live bytes plus one and a half times SlackBytes. A sync that only
