@@ -110,7 +110,7 @@ func (l *Log) writeBuffer() {
 	l.mu.Unlock()
 	err := l.active.write(chunks, l.opts.SegmentBytes)
 	if err != nil && canMakeRoom {
-		// The compaction may have filled the disk. Unlike a sync, a write can safely be repeated.
+		// The compaction may have filled the disk. The next sync checks the earlier writes.
 		_ = l.discardAll()
 		err = l.active.write(chunks, l.opts.SegmentBytes)
 	}
@@ -133,19 +133,34 @@ func (l *Log) syncAppended() (full bool) {
 	if err != nil || l.failing {
 		return false
 	}
-	through, end := l.written.Load(), l.writtenEnd
+	through, from, end := l.written.Load(), l.active.synced, l.writtenEnd
 	l.mu.Unlock()
 	start := time.Now()
 	err = l.active.sync(end)
 	elapsed := time.Since(start)
 	l.mu.Lock()
-	if err != nil {
+	if err == nil {
+		// A write that ran beside the sync may have been given the error that was the sync's.
+		l.writer.acquire()
+		err = l.repairIfSuspect(from)
+		l.writer.release()
+	}
+	if err != nil || l.failing {
 		l.fail(err)
 		return false
 	}
 	l.synced.Store(through)
 	l.gathering.expected, l.gathering.lastSync = l.gathering.waiting.Load(), elapsed
 	return end >= l.opts.SegmentBytes
+}
+
+// repairIfSuspect follows each sync, which began with the segment synced up to from. It needs
+// both roles and mu.
+func (l *Log) repairIfSuspect(from int64) error {
+	if !l.active.suspect {
+		return nil
+	}
+	return l.changeFiles(func() error { return l.active.repair(from) })
 }
 
 // writeInBackground keeps the buffer small when nobody waits for what is appended.

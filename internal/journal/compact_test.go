@@ -1,6 +1,7 @@
 package journal_test
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"path"
@@ -130,6 +131,8 @@ func TestCommitsGoOnDuringACompactionUntilTheFilesReachTheirBound(t *testing.T) 
 		s := compactingStore(t, memfs.New())
 		pass := gate(s.fs, memfs.Sync, ".snapshot")
 		s.overwrite(400)
+		pass <- syscall.ENOSPC // the bound must hold for a retry too
+		time.Sleep(time.Second)
 		require.Greater(t, s.fs.Bytes(), int64(4*slack))
 
 		var commits atomic.Int32
@@ -260,21 +263,59 @@ func TestAManifestInDoubtFailsTheLogAndKeepsTheFilesOfBoth(t *testing.T) {
 		"rotation":   func(s *store) error { return s.WaitSynced(s.set("large="+strings.Repeat("x", 500), 0)) },
 		"compaction": func(s *store) error { return s.Compact(s.snapshot) },
 	} {
-		t.Run(name, func(t *testing.T) {
-			s := openStore(t, memfs.New())
-			require.NoError(t, s.WaitSynced(s.set("first="+strings.Repeat("x", 500), 0))) // it rotates
-			renamed := false
-			s.fs.SetHook(func(op memfs.Op, _ string) error {
-				if renamed = renamed || op == memfs.Rename; renamed && op == memfs.SyncDir {
-					return syscall.EIO
-				}
-				return nil
+		for failing, fault := range map[memfs.Op]error{memfs.SyncDir: syscall.EIO, memfs.Rename: memfs.ErrReplyLost} {
+			t.Run(name+"/"+string(failing), func(t *testing.T) {
+				s := openStore(t, memfs.New())
+				require.NoError(t, s.WaitSynced(s.set("first="+strings.Repeat("x", 500), 0))) // it rotates
+				renamed := false
+				s.fs.SetHook(func(op memfs.Op, _ string) error {
+					renamed = renamed || op == memfs.Rename
+					if renamed && op == failing {
+						return fault
+					}
+					return nil
+				})
+				_ = change(s)
+				assert.ErrorIs(t, s.WaitSynced(s.Append([]byte("lost=1"), 0)), spec.ErrStorage)
+				s.requireDurable()
+				assert.Equal(t, s.state, folded(t, replayed(t, memfs.FromFiles(s.fs.Files()))))
 			})
-			_ = change(s)
-			assert.ErrorIs(t, s.WaitSynced(s.Append([]byte("lost=1"), 0)), spec.ErrStorage)
-			s.requireDurable()
-			assert.Equal(t, s.state, folded(t, replayed(t, memfs.FromFiles(s.fs.Files()))))
-		})
+		}
+	}
+}
+
+func TestAWriteThatReportsAnEarlierLossConfirmsNothingThatIsMissing(t *testing.T) {
+	// The second record is followed by zeros, which are the second write.
+	for name, nth := range map[string]int{"a repeated write": 1, "the zeros": 2} {
+		for _, fault := range []error{memfs.ErrWriteBack, memfs.ErrWriteBackDropped} {
+			t.Run(fmt.Sprint(name, "/", fault), func(t *testing.T) {
+				synctest.Test(t, func(t *testing.T) {
+					fs := memfs.New()
+					log, _, _ := open(t, journal.Options{FS: fs, SlackBytes: slack})
+					s := &store{Log: log, t: t, fs: fs, state: table{}}
+					s.EnableCompaction(func(func([]byte) error) error { return syscall.ENOSPC })
+					s.overwrite(200)
+					require.NoError(t, s.WaitWritten(s.set("earlier=1", 0)))
+					writes := 0
+					fs.SetHook(func(op memfs.Op, _ string) error {
+						if op == memfs.Write {
+							writes++
+						}
+						if op == memfs.Write && writes == nth {
+							return fault
+						}
+						return nil
+					})
+					err := s.WaitSynced(s.set("later="+strings.Repeat("x", 40<<10), 0))
+					if errors.Is(fault, memfs.ErrWriteBackDropped) {
+						require.ErrorIs(t, err, spec.ErrStorage)
+						return
+					}
+					require.NoError(t, err)
+					s.requireDurable()
+				})
+			})
+		}
 	}
 }
 

@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/payq/payq/internal/spec"
@@ -153,8 +152,8 @@ func (d *directory) saveManifest(m *manifest) error {
 	}
 	for delay := 10 * time.Millisecond; ; delay *= 2 {
 		err = d.fs.Rename(temp, d.join(manifestName))
-		// POSIX says that a rename which fails has changed nothing, unless the error is EIO.
-		if err == nil || errors.Is(err, syscall.EIO) {
+		// After any other error the rename may have happened, as when NFS has lost the reply.
+		if !isRefusal(err) {
 			break
 		}
 		if !d.retryRenames || delay > time.Second {

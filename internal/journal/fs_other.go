@@ -19,3 +19,5 @@ func openDir(dir string) (*os.File, error) { return os.Open(dir) }
 func syncDir(dir *os.File) error {
 	return &fs.PathError{Op: "sync", Path: dir.Name(), Err: errors.ErrUnsupported}
 }
+
+func isRefusal(error) bool { return false }

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	"github.com/payq/payq/internal/spec"
@@ -81,4 +82,12 @@ func syncDir(dir *os.File) error {
 		return err
 	}
 	return nil // this filesystem has no such operation
+}
+
+// isRefusal reports whether err says for certain that an operation has changed nothing.
+func isRefusal(err error) bool {
+	var errno syscall.Errno
+	return errors.As(err, &errno) && slices.Contains([]syscall.Errno{
+		syscall.EACCES, syscall.EPERM, syscall.EBUSY, syscall.ENOSPC, syscall.EDQUOT, syscall.EROFS, syscall.EMFILE, syscall.ENFILE,
+	}, errno)
 }

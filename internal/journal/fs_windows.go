@@ -14,6 +14,7 @@ import (
 const (
 	errorInvalidFunction  syscall.Errno = 1
 	errorSharingViolation syscall.Errno = 32
+	errorDiskFull         syscall.Errno = 112
 	fileFlagDeleteOnClose               = 0x04000000
 )
 
@@ -64,4 +65,9 @@ func createFile(path string, share, disposition, flags uint32) (*os.File, error)
 		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
 	return os.NewFile(uintptr(handle), path), nil
+}
+
+// isRefusal reports whether err says for certain that an operation has changed nothing.
+func isRefusal(err error) bool {
+	return errors.Is(err, fs.ErrPermission) || errors.Is(err, errorSharingViolation) || errors.Is(err, errorDiskFull)
 }

@@ -9,10 +9,11 @@
 //     a manifest without it is synced.
 //  3. A segment is synced before the next one gets records, so only the newest
 //     can have a torn tail.
-//  4. The first failed write or sync of a segment is final, as is a failed sync of the
-//     manifest's name. The kernel may have dropped the pages, and a second sync would
-//     report success without them. Any other failure of a rotation or a compaction
-//     leaves the listed files as they were, and is tried again later.
+//  4. The first failed sync of a segment is final, as is any doubt about which manifest
+//     is stored. The kernel may have dropped the pages, and a second sync would report
+//     success without them. A failed write is final too, unless deleting other files
+//     lets it be repeated. Any other failure of a rotation or a compaction leaves the
+//     listed files as they were, and is tried again later.
 //
 // docs/journal-format.md describes the files.
 package journal

@@ -53,7 +53,12 @@ func (l *Log) changeFiles(io func() error) error {
 func (l *Log) syncSegment() {
 	l.gathering.begin(l.appended)
 	l.writeBuffer()
-	if err := l.changeFiles(func() error { return l.active.sync(l.active.end) }); err != nil {
+	from := l.active.synced
+	err := l.changeFiles(func() error { return l.active.sync(l.active.end) })
+	if err == nil {
+		err = l.repairIfSuspect(from)
+	}
+	if err != nil {
 		l.fail(err)
 		return
 	}

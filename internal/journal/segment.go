@@ -21,6 +21,9 @@ type segment struct {
 	// These belong to the writer role.
 	end       int64 // of the last frame
 	allocated int64 // at least the file's size
+	// suspect says that a write has failed since the last sync. On NFS that can be the only
+	// report of an earlier write that was lost, and a sync would then succeed without it.
+	suspect bool
 
 	// These belong to the syncer role.
 	synced  int64
@@ -36,6 +39,7 @@ func (s *segment) write(chunks [][]byte, fillLimit int64) error {
 	for _, chunk := range chunks {
 		checksumFrames(chunk, s.salt, end)
 		if _, err := s.file.WriteAt(chunk, end); err != nil {
+			s.suspect = true
 			return err
 		}
 		end += int64(len(chunk))
@@ -48,7 +52,9 @@ func (s *segment) write(chunks [][]byte, fillLimit int64) error {
 	s.allocated = end
 	if fill := min(max(end, minFillBytes), maxFillBytes, fillLimit-end); fill > 0 && written < largeWriteBytes {
 		s.allocated += fill
-		_, _ = s.file.WriteAt(zeros[:fill], end) // they only save time, so a nearly full disk goes without
+		if _, err := s.file.WriteAt(zeros[:fill], end); err != nil {
+			s.suspect = true // the zeros only save time, so a nearly full disk goes without
+		}
 	}
 	return nil
 }
@@ -77,7 +83,16 @@ func (s *segment) trim() error {
 		return nil
 	}
 	s.allocated = s.end
-	return s.file.Truncate(s.end)
+	err := s.file.Truncate(s.end)
+	s.suspect = s.suspect || err != nil
+	return err
+}
+
+// repair follows a sync of a suspect segment, and makes sure of the frames from an offset
+// on. It needs both roles.
+func (s *segment) repair(from int64) error {
+	s.suspect = false
+	return rewriteTail(&reader{header: header{salt: s.salt}, file: s.file, path: "the newest segment", syncedEnd: from, offset: s.end})
 }
 
 // resumeSegment makes a replayed segment durable and ready for more records.
@@ -89,18 +104,6 @@ func resumeSegment(r *reader) (*segment, error) {
 	if err := s.file.Truncate(s.end); err != nil {
 		return nil, err
 	}
-	// After a failed sync the kernel can go on serving pages that it will never
-	// store, so what isn't known to be synced is written again.
-	buf := make([]byte, min(s.end-r.syncedEnd, readBytes))
-	for offset := r.syncedEnd; offset < s.end; offset += int64(len(buf)) {
-		buf = buf[:min(int64(len(buf)), s.end-offset)]
-		if err := readFull(s.file, buf, offset); err != nil {
-			return nil, err
-		}
-		if _, err := s.file.WriteAt(buf, offset); err != nil {
-			return nil, err
-		}
-	}
 	// The lower mark may be torn, so it is the one to replace.
 	if r.marks[1] < r.marks[0] {
 		s.slot = 1
@@ -109,9 +112,25 @@ func resumeSegment(r *reader) (*segment, error) {
 		return nil, err
 	}
 	s.slot ^= 1
-	if err := s.file.Sync(); err != nil {
-		return nil, err
+	return s, rewriteTail(r)
+}
+
+// rewriteTail writes the frames from r.syncedEnd to r.offset again, and syncs them. After
+// an error the kernel can go on serving pages that it will never store.
+func rewriteTail(r *reader) error {
+	buf := make([]byte, min(r.offset-r.syncedEnd, readBytes))
+	for offset := r.syncedEnd; offset < r.offset; offset += int64(len(buf)) {
+		buf = buf[:min(int64(len(buf)), r.offset-offset)]
+		if err := readFull(r.file, buf, offset); err != nil {
+			return err
+		}
+		if _, err := r.file.WriteAt(buf, offset); err != nil {
+			return err
+		}
 	}
-	// Had the kernel dropped such a page since the replay, the copy is wrong.
-	return s, r.verifyTail()
+	if err := r.file.Sync(); err != nil {
+		return err
+	}
+	// If the kernel had already dropped such a page, the copy is wrong.
+	return r.verifyTail()
 }

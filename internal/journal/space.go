@@ -25,7 +25,7 @@ type space struct {
 
 	snapshot   SnapshotFunc // nil until EnableCompaction
 	compacting bool         // the goroutine of runCompactions is running
-	retrying   bool         // its last compaction failed
+	retrying   bool         // it is backing off after a failed compaction
 	retryEarly func() bool  // while it backs off: reports whether to stop waiting
 }
 
@@ -43,7 +43,7 @@ func (s *space) expected() int64 {
 // exceeds reports whether the files take more than twice the live state, plus slack.
 func (s *space) exceeds(slack int64) bool { return s.disk > 2*s.expected()+slack }
 
-// awaitsCompaction is exceeds while a compaction runs that can be expected to succeed.
+// awaitsCompaction is exceeds while a compaction is under way.
 func (s *space) awaitsCompaction(slack int64) bool {
 	return s.compacting && !s.retrying && s.exceeds(slack)
 }
@@ -164,5 +164,5 @@ func (l *Log) backOff(delay time.Duration, early func() bool) {
 	case <-l.retryNow:
 	}
 	l.mu.Lock()
-	l.space.retryEarly = nil
+	l.space.retryEarly, l.space.retrying = nil, false
 }

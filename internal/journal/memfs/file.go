@@ -2,6 +2,7 @@ package memfs
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"io/fs"
 	"math/rand/v2"
@@ -115,6 +116,12 @@ func (f *file) WriteAt(p []byte, offset int64) (int, error) {
 		p = p[:len(p)/2]
 	}
 	if err := f.use(true, func() {
+		if errors.Is(fault, ErrWriteBack) {
+			f.node.pending = nil
+		}
+		if errors.Is(fault, ErrWriteBackDropped) {
+			f.node.data = bytes.Clone(f.node.durable)
+		}
 		if f.fs.limit > 0 {
 			room := max(int64(len(f.node.data))-offset+max(f.fs.limit-f.fs.bytes(), 0), 0)
 			if room < int64(len(p)) {

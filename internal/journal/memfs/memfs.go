@@ -6,6 +6,8 @@ package memfs
 
 import (
 	"bytes"
+	"errors"
+	"fmt"
 	"io/fs"
 	"maps"
 	"math/rand/v2"
@@ -29,6 +31,17 @@ const (
 	Rename   Op = "rename"
 	Remove   Op = "remove"
 	SyncDir  Op = "syncdir"
+)
+
+// A Hook can return these errors to act as a network filesystem does.
+var (
+	// ErrReplyLost lets a rename or a removal happen, and then fails it.
+	ErrReplyLost = errors.New("the reply was lost")
+	// ErrWriteBack fails a write, and is the only report that the file's earlier unsynced
+	// writes will never be stored. They stay readable.
+	ErrWriteBack = errors.New("an earlier write was lost")
+	// ErrWriteBackDropped is ErrWriteBack, but the earlier writes can't be read either.
+	ErrWriteBackDropped = fmt.Errorf("%w, and dropped from the cache", ErrWriteBack)
 )
 
 // A Hook runs before each change, with no lock held, so it may block or call
@@ -243,8 +256,9 @@ func (m *FS) Rename(from, to string) error { return m.move(Rename, from, filepat
 func (m *FS) Remove(path string) error { return m.move(Remove, path, "") }
 
 func (m *FS) move(op Op, path, newName string) error {
-	if err := m.before(op, path); err != nil {
-		return err
+	fault := m.before(op, path)
+	if fault != nil && !errors.Is(fault, ErrReplyLost) {
+		return fault
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -252,7 +266,7 @@ func (m *FS) move(op Op, path, newName string) error {
 	if err == nil {
 		m.relink(link{remove: filepath.Base(path), add: newName, node: node})
 	}
-	return err
+	return errors.Join(err, fault)
 }
 
 // SyncDir implements journal.FS.
