@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -187,4 +188,31 @@ func TestRetryThatSaysTheFirstTryWorkedWaitsForTheStandby(t *testing.T) {
 		require.ErrorIs(t, retry.Result(), c.answer, name)
 		require.NoError(t, replicated.Close())
 	}
+}
+
+func TestReceivesThatGoUnansweredUseNoDelivery(t *testing.T) {
+	t.Parallel()
+	server := pgtest.New(t, pgtest.Settings{"synchronous_commit": "local"})
+	s := newSiteAt(t, server.URL())
+	cfg := Config{MaxDeliveries: 1, VisibilityTimeout: time.Microsecond}
+	q := s.open(cfg, setting("synchronous_commit", "on"))
+	q.MustSubmit(pay("a"))
+	require.NoError(t, server.Set(pgtest.Settings{"synchronous_standby_names": "absent"}))
+	eventually(t, func() bool { return s.count("SELECT length(current_setting('synchronous_standby_names'))") > 0 })
+	time.Sleep(time.Second) // commits wait only once the checkpointer has the setting too
+	for range 2 {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		require.ErrorIs(t, errorOf(q.ReceiveBatch(ctx, make([]payq.Message, 1))), context.DeadlineExceeded)
+		cancel()
+	}
+	require.NoError(t, server.Set(pgtest.Settings{"synchronous_standby_names": ""}))
+	eventually(t, func() bool { return s.count("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'") == 0 })
+	require.Equal(t, 1, q.Take("a").Deliveries)
+}
+
+func TestUpkeepNeedsNoRightToSeeOtherSessions(t *testing.T) {
+	t.Parallel()
+	s := newSiteAt(t, pgtest.New(t, nil).URL())
+	s.exec("REVOKE SELECT ON pg_stat_activity FROM PUBLIC")
+	require.NoError(t, errorOf(s.open(Config{}, s.limitedRole(-1)).tidy()))
 }

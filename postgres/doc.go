@@ -9,7 +9,7 @@
 //
 // Any call can get [payq.ErrUnavailable]. After that, or after a context that ends
 // in mid-call, the call's outcome is unknown and a retry is safe: a lease that
-// nobody got expires, a repeated submit gets [payq.ErrDuplicate], and a repeated
+// nobody got is undone or expires, a repeated submit gets [payq.ErrDuplicate], and a repeated
 // ack may get [payq.ErrStaleReceipt] because the first one worked.
 //
 // Concurrent calls of Submit, Ack, Receive and TryReceive share transactions. If

@@ -70,10 +70,23 @@ func (s schemaState) buildIndex(ctx context.Context, pool *pgxpool.Pool, name, d
 	if err := pool.QueryRow(ctx, query, pgx.QueryExecModeExec, index).Scan(&valid); err != nil || valid {
 		return err
 	}
-	// A build that was interrupted has left an invalid index.
-	if _, err := pool.Exec(ctx, "DROP INDEX CONCURRENTLY IF EXISTS "+index); err != nil {
+	pooled, err := pool.Acquire(ctx)
+	if err != nil {
 		return err
 	}
-	_, err := pool.Exec(ctx, "CREATE INDEX CONCURRENTLY "+name+" ON "+quote(s.name)+"."+definition)
-	return err
+	conn := pooled.Hijack() // so that its settings don't reach the pool's next user
+	defer func() { _ = withTimeout(context.WithoutCancel(ctx), grace, conn.Close) }()
+	for _, sql := range []string{
+		// A role's timeouts could fail the build every time. Behind a pooler, where the
+		// process id differs, they have to stay: the session would keep the change.
+		fmt.Sprintf("SELECT set_config('statement_timeout', '0', false), set_config('lock_timeout', '0', false) WHERE pg_backend_pid() = %d",
+			conn.PgConn().PID()),
+		"DROP INDEX CONCURRENTLY IF EXISTS " + index, // an interrupted build leaves an invalid one
+		"CREATE INDEX CONCURRENTLY " + name + " ON " + quote(s.name) + "." + definition,
+	} {
+		if _, err := conn.Exec(ctx, sql); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -94,7 +94,7 @@ func (q *Queue) Pause(ctx context.Context, d time.Duration) error {
 	if err := cmp.Or(q.enter(ctx), spec.CheckPause(d)); err != nil {
 		return err
 	}
-	return q.db.run(ctx, call{"payq_pause", []any{q.number, micros(d)}, into()})
+	return q.db.run(ctx, call{"payq_pause", []any{q.cfg.Name, micros(d)}, into()})
 }
 
 // Resume ends a pause, if there is one.
@@ -102,7 +102,7 @@ func (q *Queue) Resume(ctx context.Context) error {
 	if err := q.enter(ctx); err != nil {
 		return err
 	}
-	err := q.db.run(ctx, call{"payq_pause", []any{q.number, 0}, into()})
+	err := q.db.run(ctx, call{"payq_pause", []any{q.cfg.Name, 0}, into()})
 	q.announcer.changed() // also after an error, since the outcome is then unknown
 	return err
 }

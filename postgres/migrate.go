@@ -29,8 +29,8 @@ const (
 // a schema that already exists.
 //
 // Programs can go on using the schema meanwhile. New indexes on existing tables are
-// built first, without blocking them. That takes one connection beyond the pool's
-// size, and waits for the transactions that are open in the database to end.
+// built first, without blocking them. That takes two connections of its own,
+// and waits for the transactions that are open in the database to end.
 //
 // It leaves a newer schema alone, and returns [errors.ErrUnsupported] if this
 // program is too old to use it. The SQL that it runs is in this module's
@@ -57,9 +57,9 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool, schema string) error {
 		}
 	}
 	return inTransaction(ctx, pool, func(tx pgx.Tx) error {
-		// The timeout frees the lock if this process freezes.
+		// The idle timeout frees the lock if this process freezes. The others are ctx's job.
 		lock := setLocal("idle_in_transaction_session_timeout", backgroundTimeout.Milliseconds()) +
-			"; SELECT pg_advisory_xact_lock(hashtextextended(" + literal("payq.Migrate "+schema) + ", 0))"
+			"; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock(hashtextextended(" + literal("payq.Migrate "+schema) + ", 0))"
 		if _, err := tx.Exec(ctx, lock); err != nil {
 			return err
 		}

@@ -163,3 +163,12 @@ func TestListGroupPagesThroughALongGroup(t *testing.T) {
 	}
 	require.Equal(t, ps, listed)
 }
+
+func TestPauseWorksAfterTheQueuesRowWasLost(t *testing.T) {
+	t.Parallel()
+	s, q := newQueue(t)
+	s.exec("DELETE FROM " + s.table("payq_queues"))
+	q.MustSubmit(pay("a"))
+	require.NoError(t, q.Pause(t.Context(), long))
+	q.RequireEmpty()
+}

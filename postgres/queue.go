@@ -42,6 +42,7 @@ type Queue struct {
 	announcer *announcer
 	scanStart scanStart
 	counters  counters
+	lostTakes sync.Map // the tokens, each a uuid.UUID, of receives whose outcome is unknown
 
 	goroutines *goroutines
 	closeOnce  sync.Once

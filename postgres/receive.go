@@ -101,6 +101,9 @@ func (q *Queue) takeShared(ctx context.Context, conn *pgx.Conn, terms spec.Terms
 
 // take leases up to limit payments.
 func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limit int) ([]payq.Message, error) {
+	if err := q.undoLostLeases(ctx, conn); err != nil {
+		return nil, err
+	}
 	// A generation alone could repeat after a restore.
 	token := uuid.New()
 	// The server reads its clock after this, so the deadline errs early.
@@ -128,6 +131,9 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 		return nil
 	}}, waitUnlimited)
 	if err != nil {
+		if conn.IsClosed() || ctx.Err() != nil { // so it may have committed
+			q.lostTakes.Store(token, true)
+		}
 		return nil, err
 	}
 	// RETURNING promises no order.
@@ -135,4 +141,29 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 	q.counters.delivered.Add(uint64(len(taken)))
 	q.counters.expired.Add(expired)
 	return taken, nil
+}
+
+// undoLostLeases gives back what earlier receives leased without getting the answer. No
+// new receive starts until that has committed. Otherwise an outage in which commits go
+// unanswered, such as that of a synchronous standby, would use up a payment's deliveries.
+func (q *Queue) undoLostLeases(ctx context.Context, conn *pgx.Conn) error {
+	var tokens [][]byte
+	for key := range q.lostTakes.Range {
+		token := key.(uuid.UUID)
+		tokens = append(tokens, token[:])
+	}
+	if len(tokens) == 0 {
+		return nil
+	}
+	var found bool
+	if err := q.db.runOn(ctx, conn, call{"payq_undo_leases", []any{q.number, tokens}, into(&found)}, waitUnlimited); err != nil {
+		return err
+	}
+	for _, token := range tokens {
+		q.lostTakes.Delete(uuid.UUID(token))
+	}
+	if found {
+		q.announcer.changed()
+	}
+	return nil
 }

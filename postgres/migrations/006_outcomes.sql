@@ -282,6 +282,18 @@ BEGIN
         p.turn, due.lapsed, due.seen, p.submitted_at, p.not_before;
 END $$;
 
+CREATE FUNCTION payq_undo_leases(_queue bigint, _tokens bytea[]) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _places tid[] := ARRAY(
+        SELECT ctid FROM payq_payments WHERE queue = _queue AND token IS NOT NULL AND token = ANY (_tokens)
+        ORDER BY seq, due_at FOR UPDATE SKIP LOCKED);
+BEGIN
+    PERFORM payq_await_standby(_queue);
+    UPDATE payq_payments SET phase = 'waiting', due_at = clock_timestamp(), token = NULL, deliveries = deliveries - 1
+    WHERE ctid = ANY (_places);
+    RETURN FOUND;
+END $$;
+
 CREATE OR REPLACE FUNCTION payq_expire(_queue bigint, _after bigint, _last bigint, _limit bigint,
     OUT expired bigint, OUT died bigint, OUT resume bigint) LANGUAGE plpgsql AS $$
 DECLARE
@@ -588,7 +600,9 @@ BEGIN
     RETURN QUERY SELECT cardinality(_places)::bigint, head_seq, '', false;
 END $$;
 
-CREATE FUNCTION payq_pause(_queue bigint, _length_us bigint) RETURNS SETOF void LANGUAGE plpgsql AS $$
+CREATE FUNCTION payq_pause(_name text, _length_us bigint) RETURNS SETOF void LANGUAGE plpgsql AS $$
+DECLARE
+    _queue bigint := payq_open(_name); -- a restore or a failover may have lost the queue's row
 BEGIN
     UPDATE payq_queues
     SET paused_until = CASE WHEN _length_us > 0 THEN greatest(paused_until, clock_timestamp() + _length_us * interval '1 microsecond') END
@@ -655,6 +669,8 @@ BEGIN
             NULL; -- it is left to a handle of the session's own role
         END;
     END LOOP;
+EXCEPTION WHEN insufficient_privilege THEN
+    NULL; -- this role may not read pg_stat_activity
 END $$;
 
 CREATE OR REPLACE FUNCTION payq_tidy(_queue bigint, _limit bigint) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -743,29 +759,31 @@ BEGIN
 END $$;
 
 SELECT payq_pin('payq_open', 'payq_lookup_v6', 'payq_lookup_many', 'payq_ended', 'payq_last_seq', 'payq_list_v6',
-    'payq_list_group', 'payq_stats', 'payq_stats_v6', 'payq_is_idle', 'payq_submit_v6', 'payq_take_v6', 'payq_expire',
-    'payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_tx_v6', 'payq_settle', 'payq_redrive_v6', 'payq_resolve',
-    'payq_cancel_v6', 'payq_cancel_group', 'payq_pause', 'payq_outlook', 'payq_announce', 'payq_floors', 'payq_tidy',
-    'payq_lookup', 'payq_list', 'payq_redrive', 'payq_cancel', 'payq_submit', 'payq_take', 'payq_ack_tx');
+    'payq_list_group', 'payq_stats', 'payq_stats_v6', 'payq_is_idle', 'payq_submit_v6', 'payq_take_v6',
+    'payq_undo_leases', 'payq_expire', 'payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_tx_v6', 'payq_settle',
+    'payq_redrive_v6', 'payq_resolve', 'payq_cancel_v6', 'payq_cancel_group', 'payq_pause', 'payq_outlook',
+    'payq_announce', 'payq_floors', 'payq_tidy', 'payq_lookup', 'payq_list', 'payq_redrive', 'payq_cancel',
+    'payq_submit', 'payq_take', 'payq_ack_tx');
 
 INSERT INTO payq_versions VALUES (6, 5);
 
 -- The new columns rewrite nothing, but need exclusive locks, so they come last. Every call
--- queues behind a request for such a lock. So each try is brief, and waits for a moment
--- at which no transaction uses the tables. The first LOCK, which blocks no call, waits
--- for autovacuum to give way.
+-- queues behind a request for such a lock. So the tries are brief, though each is longer
+-- than the last. The first LOCK, which blocks no call, waits for autovacuum to give way.
 LOCK payq_queues, payq_ids IN SHARE UPDATE EXCLUSIVE MODE;
 DO $$
 BEGIN
-    LOOP
+    FOR _try IN 1..40 LOOP
         BEGIN
-            SET LOCAL lock_timeout = '40ms';
+            PERFORM set_config('lock_timeout', least(20 + 20 * _try, 500)::text, true);
             ALTER TABLE payq_ids ADD outcome payq_outcome;
             ALTER TABLE payq_payments ADD not_before timestamptz;
             ALTER TABLE payq_queues ADD paused_until timestamptz;
             RETURN;
         EXCEPTION WHEN lock_not_available THEN
-            PERFORM pg_sleep(0.2);
+            PERFORM pg_sleep(0.1 + 0.02 * _try);
         END;
     END LOOP;
+    RAISE lock_not_available USING MESSAGE = 'open transactions kept using the payq tables for too long to add a column: '
+        'find them in pg_locks, and migrate again';
 END $$;

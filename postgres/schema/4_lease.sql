@@ -69,6 +69,21 @@ BEGIN
         p.turn, due.lapsed, due.seen, p.submitted_at, p.not_before;
 END $$;
 
+-- Undoes the leases with these tokens, which a receive took but whose answer never reached
+-- its caller, and returns whether there were any. A lease that has lapsed is undone too,
+-- because whoever saw it as ended would have recorded that and cleared its token.
+CREATE FUNCTION payq_undo_leases(_queue bigint, _tokens bytea[]) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _places tid[] := ARRAY(
+        SELECT ctid FROM payq_payments WHERE queue = _queue AND token IS NOT NULL AND token = ANY (_tokens)
+        ORDER BY seq, due_at FOR UPDATE SKIP LOCKED);
+BEGIN
+    PERFORM payq_await_standby(_queue);
+    UPDATE payq_payments SET phase = 'waiting', due_at = clock_timestamp(), token = NULL, deliveries = deliveries - 1
+    WHERE ctid = ANY (_places);
+    RETURN FOUND;
+END $$;
+
 -- Records the end of lapsed leases with a seq above _after and up to _last, but for
 -- those that another transaction holds. If it stopped at _limit, resume is the next _after.
 CREATE FUNCTION payq_expire(_queue bigint, _after bigint, _last bigint, _limit bigint,
@@ -99,4 +114,4 @@ BEGIN
     SELECT count(*), count(*) FILTER (WHERE phase = 'dead') INTO expired, died FROM ended;
 END $$;
 
-SELECT payq_pin('payq_take_v6', 'payq_expire');
+SELECT payq_pin('payq_take_v6', 'payq_undo_leases', 'payq_expire');

@@ -117,7 +117,9 @@ BEGIN
 END $$;
 
 -- Pauses the queue for at least _length_us from now. Zero ends the pause.
-CREATE FUNCTION payq_pause(_queue bigint, _length_us bigint) RETURNS SETOF void LANGUAGE plpgsql AS $$
+CREATE FUNCTION payq_pause(_name text, _length_us bigint) RETURNS SETOF void LANGUAGE plpgsql AS $$
+DECLARE
+    _queue bigint := payq_open(_name); -- a restore or a failover may have lost the queue's row
 BEGIN
     UPDATE payq_queues
     SET paused_until = CASE WHEN _length_us > 0 THEN greatest(paused_until, clock_timestamp() + _length_us * interval '1 microsecond') END

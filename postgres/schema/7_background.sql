@@ -114,6 +114,8 @@ BEGIN
             NULL; -- it is left to a handle of the session's own role
         END;
     END LOOP;
+EXCEPTION WHEN insufficient_privilege THEN
+    NULL; -- this role may not read pg_stat_activity
 END $$;
 
 -- Removes up to _limit ids whose retention has passed, adds up as many tallies, and
