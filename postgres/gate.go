@@ -79,6 +79,12 @@ func (g *gate) placeCall(giveUp <-chan struct{}) bool {
 	return true
 }
 
+// placeWaitingHandler gives a handler, which is a holder already, a place among the waiters.
+// It refuses if there is none, or if the waiters could then be all of the holders.
+func (g *gate) placeWaitingHandler() bool {
+	return cap(g.waiters) < cap(g.holders) && g.waiters.acquire(alreadyOver)
+}
+
 // A semaphore has as many places as its capacity.
 type semaphore chan struct{}
 

@@ -26,6 +26,8 @@ const (
 	ackLockTimeout = 2 * time.Second
 	// ackIdleTimeout bounds the server's wait for the ack's next try.
 	ackIdleTimeout = 5 * time.Second
+	// crowdedDelay postpones a payment for which the pool had no room.
+	crowdedDelay = time.Second
 	// maxApplicationName leaves room for a label in the 63 bytes of an application_name.
 	maxApplicationName = 44
 	// markQuery finds a row only in the transaction that markTransaction has marked.
@@ -41,7 +43,8 @@ var errTransactionEnded = errors.New("the function given to Transactional ended 
 //
 // If fn fails, or the ack or the commit does, all is rolled back and the handler returns
 // that error, so the delivery has failed. Otherwise the handler returns [worker.ErrSettled].
-// If the ack can't get its group's lock before the handler's Timeout, the payment is postponed.
+// If the ack can't get its group's lock before the handler's Timeout, or its wait would leave
+// no connection for other handlers, the payment is postponed.
 //
 // fn must neither settle the payment nor end the transaction. Its call of Commit gets
 // [payq.ErrInvalid]. If it ends the transaction in another way, such as SQL COMMIT, the
@@ -49,8 +52,9 @@ var errTransactionEnded = errors.New("the function given to Transactional ended 
 // Rollback and then return an error. The server ends a transaction that outlasts the Timeout.
 //
 // Handlers on one pool take turns so as to leave a connection free, and that wait doesn't
-// count against their Timeout. A pool of one connection ends [worker.Run] with
-// [payq.ErrInvalid]. A nil fn gives a nil handler.
+// count against their Timeout. If it takes more than half of an earlier deadline of the
+// caller's, the payment is postponed and fn isn't called. A pool of one connection ends
+// [worker.Run] with [payq.ErrInvalid]. A nil fn gives a nil handler.
 func (q *Queue) Transactional(fn func(context.Context, pgx.Tx, payq.Message) error) worker.Handler {
 	return transactional(q, q.beginPgx, fn)
 }
@@ -95,7 +99,7 @@ func transactional[T any](q *Queue, begin beginner[T], fn func(context.Context, 
 	if fn == nil {
 		return nil
 	}
-	return func(ctx context.Context, m payq.Message) error {
+	return func(ctx context.Context, m payq.Message) (err error) {
 		if err := q.enter(ctx); err != nil {
 			return err
 		}
@@ -103,16 +107,16 @@ func transactional[T any](q *Queue, begin beginner[T], fn func(context.Context, 
 		if cap(holders) == 0 {
 			return heartbeat.Fatal(spec.Invalid("the pool's MaxConns is 1, and Transactional needs 2 or more"))
 		}
-		limit := timeLeft(ctx) + overtime
+		timeout := timeLeft(ctx)
 		var given T
 		var tx handlerTx
-		ctx, err := heartbeat.OffClock(ctx, func(ctx context.Context) error {
+		ctx, err = heartbeat.OffClock(ctx, func(ctx context.Context) error {
 			if !holders.acquire(ctx.Done()) {
 				return ctx.Err()
 			}
 			// Trying again keeps a dead or silent connection from costing the payment a delivery.
 			err := heartbeat.Persist(ctx, q.cfg.VisibilityTimeout, func(ctx context.Context) (err error) {
-				given, tx, err = begin(ctx, limit)
+				given, tx, err = begin(ctx, timeout+overtime)
 				return err
 			})
 			if err != nil {
@@ -120,6 +124,10 @@ func transactional[T any](q *Queue, begin beginner[T], fn func(context.Context, 
 			}
 			return err
 		})
+		// OffClock stops the worker's Timeout, but can't stop a deadline that the user's middleware has set.
+		if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, payq.ErrUnavailable) {
+			return fmt.Errorf("%w: no transaction could begin: %w", worker.Postpone(crowdedDelay), err)
+		}
 		if err != nil {
 			return err
 		}
@@ -129,15 +137,36 @@ func transactional[T any](q *Queue, begin beginner[T], fn func(context.Context, 
 			defer cancel()
 			tx.close(ctx, err)
 		}()
+		if timeLeft(ctx) < timeout/2 {
+			return fmt.Errorf("%w: the wait for a connection took most of the handler's time", worker.Postpone(crowdedDelay))
+		}
 
-		if err = fn(ctx, given, m); err == nil {
+		err = rejectIfEnded(ctx, tx, func() error { return fn(ctx, given, m) })
+		if err == nil {
 			err = q.ackAndCommit(ctx, tx, &m)
-		} else if !tx.rolledBack() && wasEnded(ctx, tx) {
-			// Not wrapped, so that no instruction in fn's error overrides the rejection.
-			err = worker.Permanent(fmt.Errorf("%w; it returned: %s", errTransactionEnded, err.Error()))
 		}
 		return cmp.Or(err, worker.ErrSettled)
 	}
+}
+
+// rejectIfEnded calls fn. If fn fails or panics after it has ended the transaction, the
+// result is a rejection, because another delivery could repeat what it has committed.
+func rejectIfEnded(ctx context.Context, tx handlerTx, fn func() error) (err error) {
+	returned := false
+	defer func() {
+		switch {
+		case returned && err == nil: // the ack makes its own check
+		case tx.rolledBack() || !wasEnded(ctx, tx): // an ordinary failure, and a panic goes on with its stack
+		case returned:
+			// Not wrapped, so that no instruction in fn's error overrides the rejection.
+			err = worker.Permanent(fmt.Errorf("%w; it returned: %s", errTransactionEnded, err.Error()))
+		default:
+			err = worker.Permanent(fmt.Errorf("%w; it panicked: %v", errTransactionEnded, recover()))
+		}
+	}()
+	err = fn()
+	returned = true
+	return err
 }
 
 // timeLeft returns the time until ctx's deadline, or the longest that the library allows.
@@ -193,7 +222,7 @@ func (q *Queue) ackAndCommit(ctx context.Context, tx handlerTx, m *payq.Message)
 	// Only a payment with a group can meet a lock that is held for long. The savepoint
 	// keeps the function's work while the ack tries again, and the worker renews the lease.
 	savepoint := q.limitIdleTime(ackIdleTimeout) + "; SAVEPOINT payq_ack;"
-	for {
+	for try := 1; ; try++ {
 		message := ack
 		if m.Group != "" {
 			wait := max(min(ackLockTimeout, timeLeft(ctx)), time.Duration(waitShared))
@@ -226,6 +255,12 @@ func (q *Queue) ackAndCommit(ctx context.Context, tx handlerTx, m *payq.Message)
 			return err // the COMMIT met the lock, in a deferred constraint of the function's
 		case code == deadlockDetected || m.Group == "" || ctx.Err() != nil:
 			return worker.Postpone(0) // the lock is another transaction's doing, and not the payment's
+		case try == 1:
+			// A long wait counts as a call's does, so that it leaves room for other payments' handlers.
+			if !q.db.pool.gate.placeWaitingHandler() {
+				return worker.Postpone(crowdedDelay)
+			}
+			defer q.db.pool.gate.waiters.release()
 		}
 	}
 }

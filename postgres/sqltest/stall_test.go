@@ -167,3 +167,67 @@ func TestWaitForAConnectionDoesNotCountAgainstTheTimeout(t *testing.T) {
 		require.EqualValues(t, payments, q.MustStats().Delivered)
 	})
 }
+
+func TestAcksThatWaitForLocksLeaveRoomForOtherPayments(t *testing.T) {
+	eachDriver(t, func(t *testing.T, s *site) {
+		producer := s.open(postgres.Config{})
+		tx := producer.beginAt(sql.LevelReadCommitted)
+		q := s.openOn(s.newPool(4), postgres.Config{MaxDeliveries: 1, PollInterval: moment})
+		for _, group := range []string{"g", "h", "i"} { // as many as the pool has places for handlers
+			producer.MustSubmit(inGroup(group, group+"1"))
+			require.NoError(t, tx.Submit(t.Context(), inGroup(group, group+"2")))
+		}
+		var begun atomic.Int32
+		q.work(q.transactional(func(ctx context.Context, tx txn, m payq.Message) error {
+			begun.Add(1)
+			return s.book(ctx, tx, m)
+		}), worker.Config{Concurrency: 4})
+		eventually(t, func() bool { return begun.Load() >= 3 })
+
+		producer.MustSubmit(pay("unrelated"))
+		eventually(t, func() bool { return producer.MustLookup("unrelated").State == payq.StateCompleted })
+		require.NoError(t, tx.commit())
+		producer.awaitIdle()
+		s.requireBooked(7)
+	})
+}
+
+func TestWaitThatUsesUpTheCallersDeadlinePostpones(t *testing.T) {
+	eachDriver(t, func(t *testing.T, s *site) {
+		const deadline = 2 * time.Second
+		q := s.openOn(s.newPool(2), postgres.Config{MaxDeliveries: 1, PollInterval: moment})
+		holding, finish := make(chan struct{}), make(chan struct{})
+		m := q.SubmitAndTake(pay("holder"))
+		holder := start(t, func() error {
+			return q.transactional(func(context.Context, txn, payq.Message) error {
+				close(holding)
+				<-finish
+				return nil
+			})(t.Context(), m)
+		})
+		awaitStall(t, holding)
+
+		q.MustSubmit(pay("waiter"))
+		var tries, bookedOnTry atomic.Int32
+		book := q.transactional(func(ctx context.Context, tx txn, m payq.Message) error {
+			bookedOnTry.Store(tries.Load())
+			return s.book(context.WithoutCancel(ctx), tx, m)
+		})
+		q.work(func(ctx context.Context, m payq.Message) error {
+			ctx, cancel := context.WithTimeout(ctx, deadline)
+			defer cancel()
+			if tries.Add(1) == 2 { // the first try gets no connection, and the second gets it late
+				time.AfterFunc(deadline*6/10, func() { close(finish) })
+			}
+			return book(ctx, m)
+		}, worker.Config{})
+		eventually(t, func() bool { return q.MustLookup("waiter").State == payq.StateDead || bookedOnTry.Load() > 0 })
+		if tries.Load() < 2 {
+			close(finish)
+		}
+		require.ErrorIs(t, holder.Result(), worker.ErrSettled)
+		q.awaitIdle()
+		s.requireBooked(1)
+		require.Greater(t, bookedOnTry.Load(), int32(2))
+	})
+}

@@ -232,9 +232,9 @@ func TestHandlersLeaveAConnectionForRenewals(t *testing.T) {
 				inside.Add(1)
 				<-finish
 				return s.book(ctx, tx, m)
-			}), worker.Config{Concurrency: 4, Visibility: shortLease})
+			}), worker.Config{Concurrency: 4, Visibility: 2 * shortLease})
 		}
-		time.Sleep(shortLease + time.Second)
+		time.Sleep(2*shortLease + time.Second)
 		assert.EqualValues(t, 2, inside.Load())
 		assert.NoError(t, start(t, func() error { return pool.Ping(t.Context()) }).Result(), "the pool has no free connection")
 		close(finish)
@@ -300,6 +300,8 @@ func TestFunctionThatEndsItsTransactionHasItsPaymentRejected(t *testing.T) {
 			"COMMIT AND CHAIN":           {"COMMIT AND CHAIN", nil, nil},
 			"COMMIT and fail":            {"COMMIT", nil, errDeclined},
 			"COMMIT, BEGIN and postpone": {"COMMIT; BEGIN", nil, worker.Postpone(0)},
+			"COMMIT and panic":           {"COMMIT", func(txn) error { panic("a bug") }, nil},
+			"COMMIT, BEGIN and panic":    {"COMMIT; BEGIN", func(txn) error { panic("a bug") }, nil},
 			"Rollback":                   {"SELECT", rollback, nil},
 			"COMMIT, Rollback and fail":  {"COMMIT; BEGIN", rollback, errDeclined},
 		}
