@@ -195,9 +195,10 @@ func TestCallersOfWaitThatGiveUpLeaveNothingBehind(t *testing.T) {
 		q := newWeighed(t, payq.Config{})
 		q.fill(n, func(*payq.Payment) {})
 		filled := q.growth()
-		for status := range q.List(t.Context(), payq.StateReady) {
+		for status, err := range q.List(t.Context(), payq.StateReady) {
+			require.NoError(t, err)
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-			_, err := q.Wait(ctx, status.ID)
+			_, err = q.Wait(ctx, status.ID)
 			cancel()
 			require.ErrorIs(t, err, context.DeadlineExceeded)
 			require.ErrorIs(t, errorOf(q.Wait(t.Context(), "unknown "+status.ID)), payq.ErrNotFound)
