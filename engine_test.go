@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
 	"testing"
@@ -286,4 +287,18 @@ func TestHotStructuresKeepToCacheLines(t *testing.T) {
 		assert.Zero(t, cpu.Address(e)%line)
 		assert.Zero(t, cpu.Address(b.optionalParts(e.slot))%line)
 	}
+}
+
+// CancelGroup writes its record first, and then removes payments while it holds the stripe.
+func TestASnapshotWaitsForAGroupThatIsBeingCanceled(t *testing.T) {
+	q := newQueue(Config{Shards: 4}, wallClockInterval)
+	g, begun := q.stripeOf("g"), make(chan error, 1)
+	g.mu.Lock()
+	go func() { begun <- q.writeSnapshot(func([]byte) error { return assert.AnError }) }()
+	for range 1000 {
+		runtime.Gosched()
+	}
+	assert.Empty(t, begun)
+	g.mu.Unlock()
+	assert.ErrorIs(t, <-begun, assert.AnError)
 }
