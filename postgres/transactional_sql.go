@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -64,14 +65,17 @@ func (b *sqlBeginner) translate(ctx context.Context, err error) error {
 		return translated
 	case err.Error() == dbClosedText || errors.Is(translated, payq.ErrClosed):
 		return heartbeat.Fatal(fmt.Errorf("%w: %w", payq.ErrClosed, err))
-	case b.applicationName.Load() != nil: // db has worked before: credentials rotate, and poolers recover
-		return unavailable(err)
-	case sqlState(err) == featureNotSupported: // lib/pq asks for READ WRITE, which a standby refuses
-		return unavailable(err)
-	case errors.Is(translated, payq.ErrUnavailable):
-		return translated
+	case b.applicationName.Load() == nil && isBadSetUp(err): // once db has worked, credentials may be rotating
+		return heartbeat.Fatal(translated)
 	}
-	return heartbeat.Fatal(translated)
+	return unavailable(err)
+}
+
+// isBadSetUp reports whether the server has refused a connection's credentials (class 28),
+// its database (3D), or the name or value of one of its settings (42, 22).
+func isBadSetUp(err error) bool {
+	code := sqlState(err)
+	return slices.Contains([]string{"28", "3D", "42", "22"}, code[:min(len(code), 2)])
 }
 
 // A sqlHandlerTx drives the transaction that TransactionalSQL gives its function.

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/stdlib"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -284,6 +286,21 @@ func TestSetUpThatCanNeverWorkEndsRunAndUsesNoDelivery(t *testing.T) {
 	})
 }
 
+func TestPassingFailuresOfTheFirstConnectionAreWaitedOut(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, withPgx)
+	q := s.open(postgres.Config{})
+	failures := make(chan error, 2)
+	failures <- errors.New("the token service is down")
+	failures <- &pgconn.PgError{Code: "55000", Message: "the database is not accepting connections"}
+	close(failures)
+	hook := stdlib.OptionBeforeConnect(func(context.Context, *pgx.ConnConfig) error { return <-failures })
+	c := sqlClient(t, q.Queue, stdlib.OpenDB(*q.pool.Config().ConnConfig, hook))
+	require.ErrorIs(t, c.transactional(s.book)(t.Context(), q.SubmitAndTake(pay("a"))), worker.ErrSettled)
+	require.Empty(t, failures)
+	s.requireBooked(1)
+}
+
 func TestFunctionThatEndsItsTransactionHasItsPaymentRejected(t *testing.T) {
 	directAndPooled(t, func(t *testing.T, s *site) {
 		q := s.open(postgres.Config{PollInterval: moment, MaxDeliveries: 2})
@@ -307,6 +324,10 @@ func TestFunctionThatEndsItsTransactionHasItsPaymentRejected(t *testing.T) {
 		}
 		if q.db != nil { // pgx can refuse the first, and tell that the second is harmless
 			ways["Commit"] = way{"SELECT", func(tx txn) error { return tx.commit() }, nil}
+			ways["deferred Commit and panic"] = way{"SELECT", func(tx txn) error {
+				defer func() { assert.NoError(t, tx.commit()) }()
+				panic("a bug")
+			}, nil}
 			ways["Rollback and fail"] = way{"SELECT", rollback, errDeclined}
 		}
 		for name := range ways {
