@@ -3,10 +3,12 @@ package postgres
 import (
 	"context"
 	"errors"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/puddle/v2"
 
@@ -36,6 +38,8 @@ type sharedPool struct {
 	// reserve has the pool's settings and hooks. It serves renewals and settling calls
 	// while the caller's own queries fill the pool, and connects only then.
 	reserve *pgxpool.Pool
+	// cutReserve closes the reserve's sockets, whatever they are waiting for.
+	cutReserve context.CancelFunc
 	// distrustedAt is when an urgent call last ran out of time, or nil.
 	distrustedAt atomic.Pointer[time.Time]
 	handles      int // guarded by sharedPools
@@ -57,11 +61,14 @@ func joinPool(pool *pgxpool.Pool) (*sharedPool, error) {
 		cfg.MaxConnIdleTime, cfg.HealthCheckPeriod = reserveIdleTime, reserveIdleTime
 		// The caller can't reset the reserve after an outage, so it trusts no idle connection.
 		cfg.ShouldPing = func(context.Context, pgxpool.ShouldPingParams) bool { return true }
+		open, cut := context.WithCancel(context.Background())
+		cfg.ConnConfig.DialFunc = dialUntil(open, cfg.ConnConfig.DialFunc)
 		reserve, err := pgxpool.NewWithConfig(context.Background(), cfg)
 		if err != nil {
+			cut()
 			return nil, err
 		}
-		p = &sharedPool{Pool: pool, gate: newGate(pool.Stat().MaxConns()), listener: newListener(reserve), reserve: reserve}
+		p = &sharedPool{Pool: pool, gate: newGate(pool.Stat().MaxConns()), listener: newListener(reserve), reserve: reserve, cutReserve: cut}
 		sharedPools.byPool[pool] = p
 	}
 	p.handles++
@@ -88,6 +95,32 @@ func (p *sharedPool) leave() {
 		p.reserve.Close()
 	}()
 	heartbeat.Sleep(closed, grace)
+	p.cutReserve()
+	heartbeat.Sleep(closed, grace) // bounded, since a hook of the caller's may still be running
+}
+
+// dialUntil returns a dialer whose dials and connections end when open does.
+func dialUntil(open context.Context, dial pgconn.DialFunc) pgconn.DialFunc {
+	return func(ctx context.Context, network, address string) (net.Conn, error) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		defer context.AfterFunc(open, cancel)()
+		conn, err := dial(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		return watchedConn{conn, context.AfterFunc(open, func() { _ = conn.Close() })}, nil
+	}
+}
+
+type watchedConn struct {
+	net.Conn
+	stopWatching func() bool
+}
+
+func (c watchedConn) Close() error {
+	c.stopWatching()
+	return c.Conn.Close()
 }
 
 // An acquirer gets a connection, which must be given back with release. It returns its error translated.

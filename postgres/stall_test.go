@@ -142,6 +142,27 @@ func TestSilentConnectionsCostNoLease(t *testing.T) {
 	})
 }
 
+func TestCloseLeavesNoConnectionOfItsOwnWaitingOnASilentServer(t *testing.T) {
+	t.Parallel()
+	q, proxy := newSite(t).openThroughProxy(Config{})
+	t.Cleanup(func() { proxy.Cut() })
+	conn, err := q.db.pool.reserve.Acquire(t.Context())
+	require.NoError(t, err)
+	proxy.Isolate()
+	ctx, cancel := context.WithTimeout(t.Context(), moment)
+	defer cancel()
+	require.Error(t, conn.Ping(ctx))
+	cleanedUp := conn.Conn().PgConn().CleanupDone() // left alone, pgx waits 15 s for the server
+	conn.Release()
+
+	require.NoError(t, q.Close())
+	select {
+	case <-cleanedUp:
+	case <-time.After(5 * time.Second):
+		require.FailNow(t, "the reserve's connection is still open")
+	}
+}
+
 func openEveryConnection(t *testing.T, pool *pgxpool.Pool) {
 	for range pool.Stat().MaxConns() {
 		conn, err := pool.Acquire(t.Context())
