@@ -36,6 +36,12 @@ func everyCall() []call {
 	var calls []call
 	for _, verb := range queuetest.Verbs {
 		calls = append(calls, call{name: verb.Name, from: stateFor(verb.Name), run: func(ctx context.Context, s *scene) error {
+			switch verb.Name { // the table's own delays would outlast the test
+			case "Nack":
+				return s.victim.Nack(ctx, target.ID, s.target.Receipt, time.Millisecond, "timeout")
+			case "Postpone":
+				return s.victim.Postpone(ctx, target.ID, s.target.Receipt, time.Millisecond)
+			}
 			return verb.Call(ctx, s.victim, s.target)
 		}})
 	}

@@ -37,6 +37,18 @@ func eitherURL(t *testing.T, primary, standby *pgtest.Server) string {
 	return first.String()
 }
 
+// A resettingQueue closes its pool's connections along with itself. After a slow write, pgx
+// leaves a goroutine reading on the connection, which the harness would take for a leak.
+type resettingQueue struct {
+	*postgres.Queue
+	pool *pgxpool.Pool
+}
+
+func (q resettingQueue) Close() error {
+	defer q.pool.Reset()
+	return q.Queue.Close()
+}
+
 // failOver runs the stress workload, and halfway through kills the primary and
 // promotes the standby. beforeLoad is called once the schema is on both.
 func failOver(t *testing.T, mode pgtest.Replication, beforeLoad func(standby *pgtest.Server)) *harness.Report {
@@ -53,7 +65,8 @@ func failOver(t *testing.T, mode pgtest.Replication, beforeLoad func(standby *pg
 	report, err := harness.Run(t.Context(), cfg, harness.Target{
 		Spec: harness.Spec{Storage: harness.Database},
 		Open: func(spec harness.Spec) (harness.Queue, error) {
-			return postgres.New(t.Context(), pool, postgres.Config{VisibilityTimeout: spec.Visibility, MaxDeliveries: spec.MaxDeliveries})
+			q, err := postgres.New(t.Context(), pool, postgres.Config{VisibilityTimeout: spec.Visibility, MaxDeliveries: spec.MaxDeliveries})
+			return resettingQueue{q, pool}, err
 		},
 		Faults: []harness.Fault{{Name: "failovers", Times: 1, Inject: func() error {
 			err := primary.Kill()

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -70,10 +69,15 @@ func (q *mixedQueue) Ack(ctx context.Context, id string, r payq.Receipt) error {
 			return q.AckTx(ctx, tx, id, r)
 		})
 	}
-	if err := q.Transactional(q.book)(ctx, m); !errors.Is(err, worker.ErrSettled) {
+	err := q.Transactional(q.book)(ctx, m)
+	switch action, _ := worker.ActionOf(err); action {
+	case worker.ActionNone:
+		return nil
+	case worker.ActionPostpone: // it waited too long for a connection or a lock, as the run's faults can cause
+		return fmt.Errorf("%w: %w", payq.ErrUnavailable, err)
+	default:
 		return err
 	}
-	return nil
 }
 
 func (q *mixedQueue) book(ctx context.Context, tx pgx.Tx, m payq.Message) error {
