@@ -3,6 +3,7 @@ package benchmarks
 import (
 	"context"
 	"errors"
+	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -44,7 +45,7 @@ func timeEmptyReceives(b *testing.B, q load.Payq) load.Sample {
 	load.FinishIDs(b, q, 20_000)
 	ctx, queue, n := context.Background(), q.Queue.(*payq.Queue), load.Size(million/2)
 	for _, priority := range []payq.Priority{payq.PriorityLow, payq.PriorityHigh} {
-		require.NoError(b, queue.Submit(ctx, payq.Payment{ID: priority.String(), Amount: load.Amount, Priority: priority}))
+		require.NoError(b, queue.Submit(ctx, payq.Payment{ID: fmt.Sprintf("pay_%020d", priority), Amount: load.Amount, Priority: priority}))
 		load.Drain(b, q, 1)
 	}
 	return load.Timed("receive", n, func() {
