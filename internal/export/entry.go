@@ -1,0 +1,192 @@
+// Package export reads and writes the export format, which every backend shares.
+// docs/export-format.md describes it.
+//
+// Users keep exports as backups, so a change to the format needs a new version, and the
+// Reader must go on reading the old ones. Other modules import this package, so it may only grow.
+package export
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+	"unicode/utf8"
+
+	"github.com/payq/payq/internal/spec"
+)
+
+// The states of an entry, which are the texts of payq.State.
+const (
+	Ready     = "ready"
+	Delayed   = "delayed"
+	Blocked   = "blocked"
+	InFlight  = "in_flight"
+	Dead      = "dead"
+	Completed = "completed"
+	Canceled  = "canceled"
+)
+
+// An Entry is an unfinished payment or a finished id.
+type Entry struct {
+	ID    string `json:"id"`
+	State string `json:"state"`
+
+	// An unfinished payment has these, and so has a finished id with a FinishedAt.
+	Amount      int64     `json:"amount,omitzero"`
+	Currency    string    `json:"currency,omitzero"`
+	Group       string    `json:"group,omitzero"`
+	SubmittedAt time.Time `json:"submitted_at,omitzero"`
+	Deliveries  int32     `json:"deliveries,omitzero"`
+
+	// Only an unfinished payment has these.
+	Priority    int8          `json:"priority,omitzero"`
+	Delay       time.Duration `json:"delay_ns,omitzero"`
+	NotBefore   time.Time     `json:"not_before,omitzero"`
+	Body        Bytes         `json:"body,omitzero"`
+	Headers     Headers       `json:"headers,omitempty"`
+	Delivered   bool          `json:"delivered,omitzero"`
+	LastAttempt bool          `json:"last_attempt,omitzero"` // in flight: it dies when this lease ends
+	// At is when it became ready or died, or when its delay or lease ends. A blocked payment has none.
+	At     time.Time `json:"at,omitzero"`
+	Reason string    `json:"reason,omitzero"`
+
+	// Only a finished id has these. Its fingerprint is zero if a damaged journal has lost it.
+	Fingerprint uint64    `json:"fingerprint,omitzero,string"`
+	ForgetAt    time.Time `json:"forget_at,omitzero"`
+	FinishedAt  time.Time `json:"finished_at,omitzero"` // set if it was completed with a result, even an empty one
+	Result      Bytes     `json:"result,omitzero"`
+}
+
+// Finished reports whether the entry is a finished id.
+func (e *Entry) Finished() bool { return e.State == Completed || e.State == Canceled }
+
+// EndLease ends the lease of an entry in flight as a failure, at the given time.
+func (e *Entry) EndLease(now time.Time, reason string) {
+	if e.State != InFlight {
+		return
+	}
+	e.State, e.At, e.Reason = Ready, now, reason
+	if e.LastAttempt {
+		e.State, e.LastAttempt = Dead, false
+	}
+}
+
+// CheckKnown judges an entry whose id the importing queue already has, with this
+// fingerprint. It returns nil if the entry is to be passed over, and otherwise ErrConflict.
+func (e *Entry) CheckKnown(fingerprint uint64, finished bool) error {
+	own := e.Fingerprint
+	if !e.Finished() {
+		own = spec.Fingerprint(e.Amount, e.Currency, e.Group, string(e.Body))
+	}
+	switch {
+	case own != fingerprint && own != 0 && fingerprint != 0:
+		return spec.Repeat(e.ID, false)
+	case e.Finished() && !finished:
+		return fmt.Errorf("%w: id %q is %s in the export, but this queue could still deliver it", spec.ErrConflict, e.ID, e.State)
+	}
+	return nil
+}
+
+// CheckBehind judges an entry whose group already has payments in the importing queue.
+// A dead letter can't wait behind them, because its turn would deliver it without a redrive.
+func (e *Entry) CheckBehind() error {
+	if e.State != Dead {
+		return nil
+	}
+	return fmt.Errorf("%w: id %q is a dead letter, but this queue has other payments of its group %q", spec.ErrConflict, e.ID, e.Group)
+}
+
+// check refuses an entry that no queue could hold.
+func (e *Entry) check() error {
+	err := cmp.Or(
+		spec.CheckName("id", e.ID),
+		spec.CheckText("currency", e.Currency, spec.MaxCurrencyBytes),
+		spec.CheckText("group", e.Group, spec.MaxNameBytes),
+		spec.CheckCount("deliveries", int(e.Deliveries)),
+		spec.CheckDuration("delay_ns", e.Delay),
+		spec.CheckBody(string(e.Body)),
+		spec.CheckHeaders(e.Headers),
+		spec.CheckResult(string(e.Result)),
+	)
+	hasOutcome := !e.FinishedAt.IsZero()
+	switch {
+	case err != nil:
+		return err
+	case !e.Finished() && !slices.Contains([]string{Ready, Delayed, Blocked, InFlight, Dead}, e.State):
+		return errors.New("the state is unknown")
+	case (hasOutcome || !e.Finished()) && (e.Amount <= 0 || e.SubmittedAt.IsZero()):
+		return errors.New("the amount or the time of the submit is missing")
+	case hasOutcome && e.State != Completed:
+		return errors.New("only a completed payment can have a result")
+	case e.State == Blocked && e.Group == "":
+		return errors.New("only a payment with a group can be blocked")
+	case !e.Finished() && e.State != Blocked && e.At.IsZero():
+		return errors.New("the time of its state is missing")
+	case e.Priority < -1 || e.Priority > 1 || len(e.Reason) > spec.MaxReasonBytes:
+		return errors.New("the priority or the reason is past its limit")
+	}
+	// Within these years, a time in nanoseconds and the difference of two fit an int64.
+	for _, t := range [...]time.Time{e.SubmittedAt, e.At, e.ForgetAt, e.FinishedAt} {
+		if !t.IsZero() && (t.Year() < 1950 || t.Year() > 2240) {
+			return errors.New("a time is out of range")
+		}
+	}
+	if e.NotBefore.Year() > 2240 {
+		return errors.New("not_before is out of range")
+	}
+	return nil
+}
+
+// Bytes holds any bytes. Its JSON is a string if they are valid UTF-8, and otherwise an
+// object with the field "base64".
+type Bytes string
+
+type base64Bytes struct {
+	Base64 []byte `json:"base64"`
+}
+
+// MarshalJSON implements [json.Marshaler].
+func (b Bytes) MarshalJSON() ([]byte, error) {
+	if utf8.ValidString(string(b)) {
+		return json.Marshal(string(b))
+	}
+	return json.Marshal(base64Bytes{[]byte(b)})
+}
+
+// UnmarshalJSON implements [json.Unmarshaler].
+func (b *Bytes) UnmarshalJSON(data []byte) error {
+	if data[0] != '{' {
+		return json.Unmarshal(data, (*string)(b))
+	}
+	var encoded base64Bytes
+	err := json.Unmarshal(data, &encoded)
+	*b = Bytes(encoded.Base64)
+	return err
+}
+
+// Headers are a payment's headers. Their JSON is a sorted list of pairs, because the keys
+// of an object can't hold any bytes.
+type Headers map[string]string
+
+// MarshalJSON implements [json.Marshaler].
+func (h Headers) MarshalJSON() ([]byte, error) {
+	var pairs [][2]Bytes
+	for _, key := range slices.Sorted(maps.Keys(h)) {
+		pairs = append(pairs, [2]Bytes{Bytes(key), Bytes(h[key])})
+	}
+	return json.Marshal(pairs)
+}
+
+// UnmarshalJSON implements [json.Unmarshaler].
+func (h *Headers) UnmarshalJSON(data []byte) error {
+	var pairs [][2]Bytes
+	err := json.Unmarshal(data, &pairs)
+	*h = make(Headers, len(pairs))
+	for _, pair := range pairs {
+		(*h)[string(pair[0])] = string(pair[1])
+	}
+	return err
+}
