@@ -1,0 +1,97 @@
+// Package admin serves pages and a JSON API for the people who operate a payq queue: its
+// depth, its dead letters by reason, any payment or group, and the changes that mend them.
+// A change to many payments shows their number and their sum before it does anything.
+//
+// The handler has no state and loads nothing from elsewhere. The payq command uses its API,
+// which docs/admin.md describes.
+package admin
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"io"
+	"iter"
+	"log/slog"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/spec"
+)
+
+// Queue is what the handler needs of a queue. Every payq backend implements it.
+type Queue interface {
+	Stats(ctx context.Context) (payq.Stats, error)
+	Lookup(ctx context.Context, id string) (payq.Status, error)
+	List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error]
+	ListGroup(ctx context.Context, group string) iter.Seq2[payq.Status, error]
+	Redrive(ctx context.Context, id string) error
+	Resolve(ctx context.Context, id, result string) error
+	Cancel(ctx context.Context, id string) (payq.Status, error)
+	CancelGroup(ctx context.Context, group string) (int, error)
+	Pause(ctx context.Context, d time.Duration) error
+	Resume(ctx context.Context) error
+	Export(ctx context.Context, w io.Writer) error
+}
+
+// Permission is something that a request may be allowed to do. None implies another.
+type Permission uint8
+
+// The permissions.
+const (
+	// View allows seeing counts, ids, amounts, groups, owners and reasons. Every page needs it.
+	View Permission = iota + 1
+	// ViewContents allows seeing bodies, headers and results, and taking an export.
+	ViewContents
+	// Change allows redriving, resolving, canceling, pausing and resuming.
+	Change
+)
+
+// Config has a handler's settings.
+type Config struct {
+	// Name is the queue's name in pages and logs.
+	Name string
+	// Authorize says whether a request has a permission, and who made it. It is required.
+	// It may be called several times for one request, since a page shows only what is allowed.
+	Authorize func(r *http.Request, p Permission) (who string, ok bool)
+	// KeyLifetime is how long the provider remembers an idempotency key, and 24 hours if it is zero.
+	// A delivered payment that is older is redriven only on an explicit override, because the
+	// provider could charge it again.
+	KeyLifetime time.Duration
+	// Logger gets each change and export, and who made it. If it is nil, [slog.Default] does.
+	Logger *slog.Logger
+}
+
+// NewHandler returns the pages and the API of one queue. Mount it under any prefix with
+// [http.StripPrefix]. A nil queue or a bad setting gets [payq.ErrInvalid].
+func NewHandler(q Queue, cfg Config) (http.Handler, error) {
+	if err := cmp.Or(spec.CheckQueue(q), spec.CheckDuration("KeyLifetime", cfg.KeyLifetime)); err != nil {
+		return nil, err
+	}
+	if cfg.Authorize == nil {
+		return nil, spec.Invalid("Authorize is nil, and is required; admin.Token makes one")
+	}
+	cfg.KeyLifetime = cmp.Or(cfg.KeyLifetime, 24*time.Hour)
+	return &handler{queue: q, cfg: cfg}, nil
+}
+
+// Token returns an Authorize function that grants every permission to a request with the
+// secret as its Bearer token, or as its Basic password under any user name. An empty secret
+// grants nothing. The secret travels in every request, so use TLS beyond the loopback interface.
+func Token(secret string) func(*http.Request, Permission) (string, bool) {
+	want := sha256.Sum256([]byte(secret)) // comparing hashes hides the secret's length too
+	return func(r *http.Request, _ Permission) (string, bool) {
+		_, given, _ := r.BasicAuth()
+		if scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " "); strings.EqualFold(scheme, "Bearer") {
+			given = token
+		}
+		got := sha256.Sum256([]byte(given))
+		if secret == "" || subtle.ConstantTimeCompare(got[:], want[:]) != 1 {
+			return "", false
+		}
+		return "token", true
+	}
+}

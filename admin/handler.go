@@ -1,0 +1,138 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"net/http"
+	"strings"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/operator"
+)
+
+// maxRequestBytes leaves room for the most ids that a change can have.
+const maxRequestBytes = 8 << 20
+
+type handler struct {
+	queue       Queue
+	cfg         Config
+	crossOrigin http.CrossOriginProtection
+}
+
+// A call is one request that is being served.
+type call struct {
+	*handler
+	w    http.ResponseWriter
+	r    *http.Request
+	ctx  context.Context
+	path string // below the mount point, without a leading slash
+	op   operator.Operator
+}
+
+type route struct {
+	method string
+	needs  Permission
+	serve  func(*call) error
+}
+
+// routes is a map and not an http.ServeMux, whose redirects would lose the mount point.
+// Ids and groups travel in the query, where "/" and ".." mean nothing.
+var routes = map[string]route{
+	"api/stats":    {http.MethodGet, View, get((*call).stats)},
+	"api/payment":  {http.MethodGet, View, get((*call).payment)},
+	"api/payments": {http.MethodGet, View, get((*call).payments)},
+	"api/group":    {http.MethodGet, View, get((*call).group)},
+	"api/reasons":  {http.MethodGet, View, get((*call).reasons)},
+	"api/export":   {http.MethodGet, ViewContents, (*call).export},
+	"api/preview":  {http.MethodPost, View, post(operator.Operator.Preview)},
+	"api/steps":    {http.MethodPost, View, post(operator.Operator.Steps)},
+	"api/apply":    {http.MethodPost, Change, post(apply)},
+	"api/resolve":  {http.MethodPost, Change, command(operator.Operator.Resolve)},
+	"api/pause":    {http.MethodPost, Change, command(operator.Operator.Pause)},
+	"api/resume":   {http.MethodPost, Change, command(resume)},
+}
+
+func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	header := w.Header()
+	header.Set("X-Frame-Options", "DENY")
+	header.Set("X-Content-Type-Options", "nosniff")
+	header.Set("Referrer-Policy", "same-origin")
+	header.Set("Cache-Control", "no-store")
+
+	c := &call{handler: h, w: w, r: r, ctx: r.Context(), path: strings.TrimPrefix(r.URL.Path, "/")}
+	if err := c.serve(); err != nil {
+		c.fail(err)
+	}
+}
+
+func (c *call) serve() error {
+	route, found := routes[c.path]
+	who, allowed := c.cfg.Authorize(c.r, cmp.Or(route.needs, View))
+	switch {
+	case !allowed && (route.needs == View || !c.may(View)):
+		c.w.Header().Set("WWW-Authenticate", `Basic realm="payq", charset="UTF-8"`) // makes a browser ask
+		return statusError{http.StatusUnauthorized, "the credentials are missing or wrong"}
+	case !allowed:
+		return statusError{http.StatusForbidden, "you don't have the permission for this"}
+	case !found:
+		return statusError{http.StatusNotFound, "there is nothing at this address"}
+	case c.r.Method != route.method && (c.r.Method != http.MethodHead || route.method != http.MethodGet):
+		c.w.Header().Set("Allow", route.method)
+		return statusError{http.StatusMethodNotAllowed, "this address takes only " + route.method + " requests"}
+	case c.crossOrigin.Check(c.r) != nil:
+		return statusError{http.StatusForbidden, "the request came from another site's page, so it was refused"}
+	}
+	logger := cmp.Or(c.cfg.Logger, slog.Default()).With("queue", operator.Safe(c.cfg.Name), "who", operator.Safe(who))
+	c.op = operator.Operator{Queue: c.queue, Name: c.cfg.Name, KeyLifetime: c.cfg.KeyLifetime, Logger: logger}
+	return route.serve(c)
+}
+
+func (c *call) may(p Permission) bool {
+	_, ok := c.cfg.Authorize(c.r, p)
+	return ok
+}
+
+// A statusError is a refusal by the handler, and not by the queue.
+type statusError struct {
+	status  int
+	message string
+}
+
+func (e statusError) Error() string { return e.message }
+
+// An applyError is a failure after which some payments may have been changed.
+type applyError struct {
+	error
+	outcome operator.Outcome
+}
+
+func (e applyError) Unwrap() error { return e.error }
+
+func (c *call) fail(err error) {
+	problem := operator.Problem{Error: operator.SafeError(err)}
+	if partial := (applyError{}); errors.As(err, &partial) {
+		problem.Outcome = &partial.outcome
+	}
+	c.writeJSON(statusOf(err), problem)
+}
+
+func statusOf(err error) int {
+	var refusal statusError
+	switch {
+	case errors.As(err, &refusal):
+		return refusal.status
+	case errors.As(err, new(*http.MaxBytesError)):
+		return http.StatusRequestEntityTooLarge
+	case errors.Is(err, payq.ErrInvalid):
+		return http.StatusBadRequest
+	case errors.Is(err, payq.ErrNotFound):
+		return http.StatusNotFound
+	case errors.Is(err, payq.ErrWrongState):
+		return http.StatusConflict
+	case errors.Is(err, payq.ErrUnavailable), errors.Is(err, payq.ErrClosed), errors.Is(err, payq.ErrStorage):
+		return http.StatusServiceUnavailable
+	}
+	return http.StatusInternalServerError
+}

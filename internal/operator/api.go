@@ -1,0 +1,280 @@
+package operator
+
+import (
+	"encoding/json"
+	"errors"
+	"time"
+	"unicode/utf8"
+
+	"github.com/payq/payq"
+)
+
+// This file has the requests and answers of the JSON API, which docs/admin.md describes.
+// Amounts are strings in JSON, because many readers round numbers above 2^53.
+// Users' text is exact, so pass it through Safe before showing it.
+
+// The limits on requests and answers.
+const (
+	DefaultPageSize = 50
+	MaxPageSize     = 10_000
+	MaxIDs          = 10_000 // in one Change
+)
+
+// Stats is [payq.Stats], with the handler's settings.
+type Stats struct {
+	Name        string    `json:"name"`
+	KeyLifetime Duration  `json:"key_lifetime"`
+	Ready       int       `json:"ready"`
+	Delayed     int       `json:"delayed"`
+	Blocked     int       `json:"blocked"`
+	InFlight    int       `json:"in_flight"`
+	Dead        int       `json:"dead"`
+	Remembered  int       `json:"remembered"`
+	OldestReady Duration  `json:"oldest_ready"`
+	PausedUntil time.Time `json:"paused_until,omitzero"`
+
+	// The counters are those of the one handle that the handler was given.
+	Submitted     uint64 `json:"submitted"`
+	Duplicates    uint64 `json:"duplicates"`
+	Conflicts     uint64 `json:"conflicts"`
+	Delivered     uint64 `json:"delivered"`
+	Acked         uint64 `json:"acked"`
+	Expired       uint64 `json:"expired"`
+	Nacked        uint64 `json:"nacked"`
+	DeadLettered  uint64 `json:"dead_lettered"`
+	StaleReceipts uint64 `json:"stale_receipts"`
+}
+
+// Payment is a [payq.Status] without its body, headers and result. Its times are in UTC.
+type Payment struct {
+	ID          string        `json:"id"`
+	State       payq.State    `json:"state"`
+	Amount      int64         `json:"amount,string,omitzero"` // zero if only the id is remembered
+	Currency    string        `json:"currency,omitzero"`
+	Group       string        `json:"group,omitzero"`
+	Priority    payq.Priority `json:"priority,omitzero"`
+	Deliveries  int           `json:"deliveries"`
+	Owner       string        `json:"owner,omitzero"`
+	Reason      string        `json:"reason,omitzero"`
+	SubmittedAt time.Time     `json:"submitted_at,omitzero"`
+	VisibleAt   time.Time     `json:"visible_at,omitzero"`
+	DiedAt      time.Time     `json:"died_at,omitzero"`
+	FinishedAt  time.Time     `json:"finished_at,omitzero"`
+	// MayBePaid says that the payment is unfinished and that a consumer may have seen it.
+	MayBePaid bool `json:"may_be_paid,omitzero"`
+	// KeyExpired says that it may be paid, and that the provider may have forgotten its key.
+	KeyExpired bool `json:"key_expired,omitzero"`
+}
+
+// Detail is all that is known about one payment.
+type Detail struct {
+	Payment
+	// Why says in sentences what the payment is waiting for, or how it ended. It is safe to show.
+	Why string `json:"why"`
+	// BlockedBy is the head of a blocked payment's group.
+	BlockedBy *Payment `json:"blocked_by,omitzero"`
+	// Contents is nil for a caller who may not see them.
+	Contents *Contents `json:"contents,omitzero"`
+}
+
+// Contents are the parts of a payment that need a permission of their own.
+type Contents struct {
+	Body    Bytes    `json:"body"`
+	Headers []Header `json:"headers,omitzero"` // sorted by name
+	Result  Bytes    `json:"result"`
+}
+
+// Header is one of a payment's headers.
+type Header struct {
+	Name  Bytes `json:"name"`
+	Value Bytes `json:"value"`
+}
+
+// Page is one page of a listing.
+type Page struct {
+	Payments []Payment `json:"payments"`
+	Total    Tally     `json:"total"`         // of the whole listing
+	Before   int       `json:"before"`        // how many payments come before this page
+	Next     string    `json:"next,omitzero"` // the cursor of the next page, if there is one
+}
+
+// Tally counts payments and adds up their amounts.
+type Tally struct {
+	Count int   `json:"count"`
+	Sums  []Sum `json:"sums,omitzero"` // sorted by currency
+	// Unsummed counts the payments that are missing from Sums, which holds at most 200 currencies.
+	Unsummed int `json:"unsummed,omitzero"`
+}
+
+// Sum is the total in one currency.
+type Sum struct {
+	Currency string `json:"currency"`
+	Amount   Total  `json:"amount"` // in minor units
+}
+
+// Reasons sorts the dead letters by why they died.
+type Reasons struct {
+	Reasons []Reason `json:"reasons"` // the 100 most frequent, and the largest first
+	Other   int      `json:"other"`   // how many dead letters have a reason that isn't listed
+	Total   Tally    `json:"total"`
+}
+
+// Reason describes the dead letters whose reasons share a pattern.
+type Reason struct {
+	Pattern string `json:"pattern"` // a reason with # in place of ids and numbers; it is safe to show
+	Example string `json:"example"` // the whole reason of the newest
+	Tally
+	Oldest time.Time `json:"oldest"` // the first death
+	Newest time.Time `json:"newest"` // the last death
+}
+
+// Filter narrows a listing or a change. A payment must match every field that is set.
+type Filter struct {
+	Reason   string `json:"reason,omitzero"`  // a substring of the reason, in the same case
+	Pattern  string `json:"pattern,omitzero"` // a Reason.Pattern
+	Currency string `json:"currency,omitzero"`
+	Owner    string `json:"owner,omitzero"`
+}
+
+// Action is what a Change does.
+type Action string
+
+// The actions.
+const (
+	Redrive Action = "redrive"
+	Cancel  Action = "cancel"
+)
+
+// Change asks for a redrive or a cancel. It selects payments in one of three ways: by IDs,
+// by Group, or among the dead letters, with a Filter or with All.
+type Change struct {
+	Action Action   `json:"action"`
+	IDs    []string `json:"ids,omitzero"`
+	// Group selects a group's dead head for a redrive, and all of the group for a cancel.
+	Group string `json:"group,omitzero"`
+	All   bool   `json:"all,omitzero"`
+	Filter
+	// Force redrives payments whose idempotency key the provider may have forgotten.
+	Force bool `json:"force,omitzero"`
+	// KeyLifetime replaces the handler's setting, unless it is zero.
+	KeyLifetime Duration `json:"key_lifetime,omitzero"`
+}
+
+// Preview says what a Change would do.
+type Preview struct {
+	Total  Tally     `json:"total"`  // the payments that would be changed
+	Sample []Payment `json:"sample"` // up to 10 of them
+	// MayBePaid counts those of Total that a consumer may have seen.
+	MayBePaid int `json:"may_be_paid"`
+	// KeyExpired has the payments that a redrive needs Force for. They are part of Total only with it.
+	KeyExpired Tally `json:"key_expired"`
+	// Releases counts the groups in which a cancel would let a later payment out.
+	Releases int `json:"releases"`
+	// Skipped has the selected ids that are unknown, or whose state forbids the action.
+	Skipped Skipped `json:"skipped"`
+	// Plan is what to apply. There is nothing to apply if Total.Count is zero.
+	Plan Plan `json:"plan"`
+}
+
+// Skipped counts the payments that a change leaves alone, and explains the first 20.
+type Skipped struct {
+	Count    int    `json:"count"`
+	Examples []Skip `json:"examples,omitzero"`
+}
+
+// Skip says why one payment is left alone.
+type Skip struct {
+	ID  string `json:"id"`
+	Why string `json:"why"` // such as "it is in flight"; it is safe to show
+}
+
+// Plan is a Change that is confined to the payments of one Preview. Callers pass it on unchanged.
+// It holds all that is needed, so any replica of a service can apply it.
+type Plan struct {
+	Change
+	// Cutoff is the latest time at which a previewed payment died or, if it wasn't dead, was submitted.
+	Cutoff time.Time `json:"cutoff"`
+	// OnlyDead says that all of the previewed payments were dead.
+	OnlyDead bool `json:"only_dead,omitzero"`
+	// Count and Digest stand for the set of previewed ids.
+	Count  int    `json:"count"`
+	Digest uint64 `json:"digest,string"`
+}
+
+// Steps is a Plan in parts that are each quick to apply.
+type Steps struct {
+	Steps []Plan `json:"steps"`
+}
+
+// Outcome says what applying a Plan did.
+type Outcome struct {
+	Changed int `json:"changed"`
+	// MayBePaid counts the canceled payments that a consumer may have seen.
+	MayBePaid int `json:"may_be_paid"`
+	// Skipped has the payments that no longer matched when their turn came.
+	Skipped Skipped `json:"skipped"`
+	// Unknown counts the payments whose change failed, and may have taken effect all the same.
+	Unknown int `json:"unknown"`
+}
+
+// ResolveRequest asks to complete a dead letter that the provider did pay.
+type ResolveRequest struct {
+	ID     string `json:"id"`
+	Result Bytes  `json:"result"`
+}
+
+// PauseRequest asks for a pause.
+type PauseRequest struct {
+	Duration Duration `json:"duration"`
+}
+
+// Problem is the body of every answer with a status of 400 or above.
+type Problem struct {
+	Error string `json:"error"` // it is safe to show
+	// Outcome says how far an apply got before it failed.
+	Outcome *Outcome `json:"outcome,omitzero"`
+}
+
+// Duration is a [time.Duration] whose JSON is a string such as "1h30m".
+type Duration time.Duration
+
+// String returns the same text as [time.Duration.String].
+func (d Duration) String() string { return time.Duration(d).String() }
+
+// MarshalText returns the same text as String.
+func (d Duration) MarshalText() ([]byte, error) { return []byte(d.String()), nil }
+
+// UnmarshalText reads text as [time.ParseDuration] does.
+func (d *Duration) UnmarshalText(text []byte) error {
+	parsed, err := time.ParseDuration(string(text))
+	*d = Duration(parsed)
+	return err
+}
+
+// Bytes holds any bytes. Its JSON is a string if they are UTF-8, and {"base64": "..."} if not.
+type Bytes string
+
+type encodedBytes struct {
+	Base64 []byte `json:"base64"`
+}
+
+// MarshalJSON writes the form that loses nothing.
+func (b Bytes) MarshalJSON() ([]byte, error) {
+	if utf8.ValidString(string(b)) {
+		return json.Marshal(string(b))
+	}
+	return json.Marshal(encodedBytes{[]byte(b)})
+}
+
+// UnmarshalJSON reads either form.
+func (b *Bytes) UnmarshalJSON(data []byte) error {
+	if json.Unmarshal(data, (*string)(b)) == nil {
+		return nil
+	}
+	var encoded encodedBytes
+	if json.Unmarshal(data, &encoded) != nil || encoded.Base64 == nil {
+		return errors.New(`bytes must be a string, or {"base64": "..."}`)
+	}
+	*b = Bytes(encoded.Base64)
+	return nil
+}
