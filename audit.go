@@ -67,18 +67,16 @@ func (a *audit) check(ok bool, format string, args ...any) {
 
 func (a *audit) shard(s *shard) (members int) {
 	var counts, collected [StateDead + 1]int32
-	for state := StateReady; state <= StateDead; state++ {
-		for _, p := range s.slab.pages {
-			p.each(state, func(e *entry) {
-				counts[state]++
-				found, _ := s.find(e.id, a.q.clock.Now())
-				a.check(found == e && s.slab.at(e.slot) == e && a.q.shardOf(e.id) == s, "%q is not where its id leads", e.id)
-				a.check(state != StateBlocked || e.member != nil, "%q is blocked without a group", e.id)
-				if e.member != nil {
-					members++
-				}
-			})
-		}
+	for _, p := range s.slab.pages {
+		p.each(func(e *entry) {
+			counts[e.state]++
+			found, _ := s.find(e.id, a.q.clock.Now())
+			a.check(found == e && s.slab.at(e.slot) == e && a.q.shardOf(e.id) == s, "%q is not where its id leads", e.id)
+			a.check(e.state != StateBlocked || e.member != nil, "%q is blocked without a group", e.id)
+			if e.member != nil {
+				members++
+			}
+		})
 	}
 	a.check(counts == s.counts, "shard %d counts %v and holds %v", s.number, s.counts, counts)
 	a.slab(&s.slab, counts)
@@ -153,7 +151,7 @@ func (a *audit) stripe(g *stripe) (members int) {
 		for m, more := head, true; more; m, more = m.next, m.next != head {
 			members++
 			m.shard.mu.Lock()
-			e := m.shard.slab.at(m.slot)
+			e := m.entry()
 			a.check(e.member == m && m.group == group && m.stripe() == g && m.next.previous == m, "%q is badly linked into group %q", e.id, group)
 			a.check(m.isHead() == (m == head) && m.isHead() != (e.state == StateBlocked), "%q is %s at the wrong place in its group", e.id, e.state)
 			a.check(m == head || m.previous.order < m.order, "%q is out of order in its group", e.id)

@@ -3,6 +3,7 @@ package payq
 import (
 	"sync/atomic"
 
+	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/record"
 )
@@ -175,6 +176,19 @@ func (s *shard) logPause(until instant) {
 	}
 }
 
+func (s *shard) logOpen(afterCrash bool, generation uint64) {
+	if s.q.durable != nil {
+		s.appendChange(record.AppendOpen(s.record, afterCrash, generation), 0)
+	}
+}
+
+func (s *shard) logRemembered(id string, f *idset.Finished) {
+	if s.q.durable != nil {
+		data := record.AppendFinishedID(record.AppendRemembered(s.record, f.ForgetAt), []byte(id), f.State, f.Fingerprint, f.Outcome)
+		s.appendChange(data, finishedBytes(1, len(id)+len(f.Outcome)))
+	}
+}
+
 // logRemoved, logGrown and logForgotten only tell the journal how large a snapshot would be.
 
 func (s *shard) logRemoved(e *entry) {
@@ -183,9 +197,9 @@ func (s *shard) logRemoved(e *entry) {
 	}
 }
 
-func (s *shard) logGrown(bytes int) {
+func (s *shard) logGrown(bytes int64) {
 	if s.q.durable != nil && bytes != 0 {
-		s.q.durable.log.AddLive(int64(bytes))
+		s.q.durable.log.AddLive(bytes)
 	}
 }
 

@@ -54,7 +54,8 @@ func (e *entry) generation() uint64     { return e.serial }
 func (e *entry) setGeneration(g uint64) { e.serial = g }
 
 // readyPosition is the position in the journal of the record that made the entry
-// ready. That record must be synced before the payment is handed out.
+// ready. That record must be synced before the payment is handed out. In memory it is
+// the shard's sequence number, so either way it rises along a ready list.
 func (e *entry) readyPosition() uint64     { return e.serial }
 func (e *entry) setReadyPosition(p uint64) { e.serial = p }
 

@@ -54,6 +54,9 @@ func (m *member) following() *member {
 	return m.next
 }
 
+// entry needs the mutex of the member's shard.
+func (m *member) entry() *entry { return m.shard.slab.at(m.slot) }
+
 func (m *member) stripe() *stripe { return m.shard.q.stripeAt(m.hash) }
 
 func (q *Queue) stripeOf(group string) *stripe { return q.stripeAt(q.hasher.Hash(group)) }
@@ -162,7 +165,7 @@ func (m *member) promote() {
 	s := m.shard
 	now := s.lockAndFireTimers()
 	s.generation = max(s.generation, m.stripe().generation)
-	e := s.slab.at(m.slot)
+	e := m.entry()
 	due := e.at
 	if !e.scheduled() {
 		due = now // a journal may have been reopened under a clock before the submit

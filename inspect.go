@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"iter"
 	"maps"
-	"math"
-	"slices"
 	"time"
 
 	"github.com/payq/payq/internal/record"
@@ -136,7 +134,7 @@ func (q *Queue) List(ctx context.Context, state State) iter.Seq2[Status, error] 
 	}
 	chunks := q.locate(state)
 	if state == StateBlocked {
-		chunks = inGroupOrder(chunks)
+		chunks = q.locateBlocked
 	}
 	return q.list(ctx, invalid, chunks, func(e *entry) bool { return e.state == state })
 }
@@ -195,45 +193,59 @@ func (s *shard) locationOf(e *entry) location {
 	return location{s, e.slot, e.member.order}
 }
 
-// locate walks the slabs, and yields the locations of the entries in one state, in
-// chunks that share one slice. Entries never move, so it meets each once. It leaves out
-// the pages that a shard adds meanwhile, or it could chase new payments for ever.
+// locate yields the locations of the entries in one state, in chunks that share one slice.
 func (q *Queue) locate(state State) iter.Seq[[]location] {
 	return func(yield func([]location) bool) {
 		var found []location
 		for _, s := range q.shards {
-			for number, pages := 0, math.MaxInt; number < pages; number++ {
-				s.lockAndFireTimers()
-				pages = min(pages, len(s.slab.pages))
-				if s.counts[state] == 0 {
-					pages = 0
+			s.lockAndFireTimers()
+			some := s.counts[state] > 0
+			s.unlock()
+			visit := func(e *entry) {
+				if e.state == state {
+					found = append(found, s.locationOf(e))
 				}
-				if number < pages {
-					s.slab.pages[number].each(state, func(e *entry) { found = append(found, s.locationOf(e)) })
-				}
-				s.unlock()
-				if len(found) >= maxPerLockHold {
-					if !yield(found) {
-						return
-					}
-					found = found[:0]
-				}
+			}
+			if some && !s.walk(visit, func() bool { return yieldIfFull(&found, yield) }) {
+				return
 			}
 		}
 		yield(found)
 	}
 }
 
-// inGroupOrder sorts all the locations, so that those of each group are in its order.
-func inGroupOrder(chunks iter.Seq[[]location]) iter.Seq[[]location] {
-	return func(yield func([]location) bool) {
-		var all []location
-		for locations := range chunks {
-			all = append(all, locations...)
+// locateBlocked yields, group by group and in order, the payments of each group that has
+// more than its head. It holds the names of only one stripe's groups at a time.
+func (q *Queue) locateBlocked(yield func([]location) bool) {
+	var found []location
+	for _, g := range q.stripes {
+		var groups []string
+		g.mu.Lock()
+		for head := range g.heads {
+			if head.next != head {
+				groups = append(groups, head.group)
+			}
 		}
-		slices.SortFunc(all, func(a, b location) int { return cmp.Compare(a.order, b.order) })
-		slices.Chunk(all, maxPerLockHold)(yield)
+		g.mu.Unlock()
+		for _, group := range groups {
+			for locations := range q.locateGroup(group) {
+				if found = append(found, locations...); !yieldIfFull(&found, yield) {
+					return
+				}
+			}
+		}
 	}
+	yield(found)
+}
+
+// yieldIfFull yields and empties a chunk that is long enough, and reports whether to go on.
+func yieldIfFull(found *[]location, yield func([]location) bool) bool {
+	chunk := *found
+	if len(chunk) < maxPerLockHold {
+		return true
+	}
+	*found = chunk[:0]
+	return yield(chunk)
 }
 
 // locateGroup yields the locations of a group's payments, in chunks that share one slice.

@@ -179,9 +179,9 @@ const smallHeap = 512
 
 // setTimer adds a timer for e.at, and tells the sweeper if it is the shard's earliest.
 func (s *shard) setTimer(h *timerHeap, e *entry) {
-	s.timersSet++
+	s.sequence++
 	*h = append(*h, timer{})
-	h.siftUp(len(*h)-1, timer{e.at, s.timersSet, e})
+	h.siftUp(len(*h)-1, timer{e.at, s.sequence, e})
 	if e.at < s.due {
 		s.setDue(e.at)
 	}

@@ -70,7 +70,7 @@ func (q *Queue) cancelGroup(group string) (canceled int, err error) {
 	for m := q.headOf(group); m != nil; canceled++ {
 		s := m.shard
 		now := s.lockAndFireTimers()
-		e := s.slab.at(m.slot)
+		e := m.entry()
 		if canceled == 0 { // the head decides for the whole group
 			if err = q.stoppedErr(); err == nil && e.state == StateInFlight {
 				err = spec.WrongState("cancel its group", e.id, e.state)

@@ -169,10 +169,9 @@ func (q *Queue) stop(cause error) {
 // Close wakes every waiter with [ErrClosed], ends the queue's goroutines and
 // seals its journal, if it has one. It can be repeated, or raced with any call.
 //
-// [Queue.Lookup], [Queue.List], [Queue.ListGroup] and [Queue.Stats] still answer afterwards,
-// so that what is left in memory can be saved. Leases and delays go on ending, so
-// list in this order: in flight, delayed, ready, dead, blocked. Every other call
-// gets ErrClosed.
+// [Queue.Export] still answers afterwards, so that what is left in memory can be saved. So do
+// [Queue.Lookup], [Queue.List], [Queue.ListGroup] and [Queue.Stats], in which leases and
+// delays go on ending. Every other call gets ErrClosed.
 func (q *Queue) Close() error {
 	q.closeOnce.Do(func() {
 		q.stop(ErrClosed)

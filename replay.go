@@ -1,6 +1,7 @@
 package payq
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -67,13 +68,7 @@ func (r *replay) endOverlap() (err error) {
 		return nil
 	}
 	r.overlap = false
-	for state := StateReady; state <= StateDead; state++ {
-		r.q.eachEntry(state, func(e *entry) {
-			if err == nil {
-				err = checkPlaceInGroup(e, state)
-			}
-		})
-	}
+	r.q.eachEntry(func(_ *shard, e *entry) { err = cmp.Or(err, checkPlaceInGroup(e, e.state)) })
 	return err
 }
 
@@ -143,15 +138,15 @@ func (r *replay) restoreState(s *shard, e *entry, m *record.MutableState) error 
 	e.deliveries, e.delivered, e.lastAttempt = m.Deliveries, m.Delivered, m.LastAttempt
 	r.liveBytes += int64(len(m.Reason) - len(e.reason()))
 	s.setReason(e, m.Reason)
+	if state == StateReady {
+		at = min(at, r.now) // under an earlier clock, its wait counts from the restart
+	}
+	s.enterState(e, state, at)
 	if state == StateInFlight {
 		e.setGeneration(m.Generation)
 	} else {
 		e.setReadyPosition(r.position)
 	}
-	if state == StateReady {
-		at = min(at, r.now) // under an earlier clock, its wait counts from the restart
-	}
-	s.enterState(e, state, at)
 	s.newlyReady = 0 // nobody waits yet
 	return nil
 }
@@ -195,7 +190,7 @@ func (r *replay) cancelGroup(rec *record.Record) error {
 		return fmt.Errorf("the record cancels group %q, which has no payments", rec.Group)
 	}
 	for m != nil {
-		m = r.remove(m.shard, m.shard.slab.at(m.slot), StateCanceled, nil, instant(rec.ForgetAt))
+		m = r.remove(m.shard, m.entry(), StateCanceled, nil, instant(rec.ForgetAt))
 	}
 	return nil
 }
@@ -207,8 +202,7 @@ func (r *replay) remember(rec *record.Record) error {
 	for _, f := range rec.Finished {
 		s, hash := r.q.shardOf(f.ID), r.q.hasher.Hash(f.ID)
 		if unfinished := r.dropFinished(s, hash, f.ID); unfinished == nil {
-			s.ids.AddFinished(hash, f.ID, &idset.Finished{State: f.State, ForgetAt: rec.ForgetAt, Fingerprint: f.Fingerprint, Outcome: f.Outcome})
-			s.scheduleForgetting(instant(rec.ForgetAt))
+			s.remember(hash, f.ID, &idset.Finished{State: f.State, ForgetAt: rec.ForgetAt, Fingerprint: f.Fingerprint, Outcome: f.Outcome})
 			r.liveBytes += finishedBytes(1, len(f.ID)+len(f.Outcome))
 		} else if !r.overlap {
 			return acceptedTwice(f.ID)
@@ -217,13 +211,11 @@ func (r *replay) remember(rec *record.Record) error {
 	return nil
 }
 
-// eachEntry visits the entries in one state, in a queue that nobody else can reach yet.
-func (q *Queue) eachEntry(state State, visit func(*entry)) {
+// eachEntry visits the entries of a queue that nobody else can reach yet.
+func (q *Queue) eachEntry(visit func(*shard, *entry)) {
 	for _, s := range q.shards {
-		if s.counts[state] > 0 {
-			for _, p := range s.slab.pages {
-				p.each(state, visit)
-			}
+		for _, p := range s.slab.pages {
+			p.each(func(e *entry) { visit(s, e) })
 		}
 	}
 }
@@ -234,7 +226,9 @@ func (r *replay) finish() {
 	// may not have reached the disk. A payment stops being ready only by a delivery or a
 	// cancel, so marking them once at the end is enough.
 	if r.crashedAt > 0 {
-		r.q.eachEntry(StateReady, func(e *entry) { e.delivered = e.delivered || e.readyPosition() <= r.crashedAt })
+		r.q.eachEntry(func(_ *shard, e *entry) {
+			e.delivered = e.delivered || e.state == StateReady && e.readyPosition() <= r.crashedAt
+		})
 	}
 	unfinished := 0
 	for _, s := range r.q.shards {
@@ -243,7 +237,7 @@ func (r *replay) finish() {
 		unfinished += s.slab.used
 	}
 	r.q.unfinished.Store(int64(unfinished))
-	r.q.durable.log.AddLive(r.liveBytes)
+	r.q.shards[0].logGrown(r.liveBytes)
 }
 
 // resume makes a replayed queue ready for calls. Every change that it makes is recorded,
@@ -255,17 +249,19 @@ func (r *replay) resume(clean bool) {
 	}
 	r.generation = max(r.generation+generationGap, uint64(max(q.clock.Now(), 0)))
 	r.finish()
-	q.shards[0].appendChange(record.AppendOpen(nil, !clean, r.generation), 0)
+	q.shards[0].logOpen(!clean, r.generation)
 	for _, s := range q.shards {
 		s.endLeases()
 	}
 	// A crash can come between the record that finishes a group's head and the one that
 	// unblocks the next.
-	q.eachEntry(StateBlocked, func(e *entry) {
-		if e.member.isHead() {
-			e.member.promote()
+	for _, g := range q.stripes {
+		for head := range g.heads {
+			if head.entry().state == StateBlocked {
+				head.promote()
+			}
 		}
-	})
+	}
 	for _, s := range q.shards {
 		s.counters = counters{}
 	}

@@ -204,7 +204,7 @@ func (q *Queue) takeGroupHead(r *receive) {
 	}
 	s := head.shard
 	now := s.lockAndFireTimers()
-	if e := s.slab.at(head.slot); e.state == StateReady && q.mayLease(now) {
+	if e := head.entry(); e.state == StateReady && q.mayLease(now) {
 		deadline := now.Add(r.Visibility)
 		s.lease(e, r, deadline, q.clock.Time(deadline))
 	}

@@ -45,6 +45,7 @@ package payq
 
 import (
 	"fmt"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -84,7 +85,7 @@ type shard struct {
 	counts     [StateDead + 1]int32
 	turnTaken  [priorityCount]uint8 // payments leased in the shard's present turn
 	generation uint64               // of the latest lease
-	timersSet  uint64               // numbers the timers, to order those with equal times
+	sequence   uint64               // numbers the timers and the ready entries, to order those with equal times
 	finishes   uint64
 	counters   counters
 
@@ -153,6 +154,24 @@ func (s *shard) unlock() {
 	}
 }
 
+// walk visits every entry of a shard that isn't locked. It locks the shard for one page at
+// a time, and in between it calls more, which can end the walk. Entries never move, so it
+// meets each once. It leaves out the pages that are added meanwhile, or it could chase new
+// payments for ever.
+func (s *shard) walk(visit func(*entry), more func() bool) (whole bool) {
+	for number, pages := 0, math.MaxInt; number < pages; number++ {
+		s.mu.Lock()
+		if pages = min(pages, len(s.slab.pages)); number < pages {
+			s.slab.pages[number].each(visit)
+		}
+		s.mu.Unlock()
+		if !more() {
+			return false
+		}
+	}
+	return true
+}
+
 // find returns the entry of an unfinished id, or else what is remembered of a finished
 // one. For an unknown id both are zero.
 func (s *shard) find(id string, now instant) (*entry, idset.Finished) {
@@ -176,7 +195,7 @@ func (s *shard) accept(sub *submission, p *Payment, now instant) error {
 		return spec.Skipped(p.ID, p.Group)
 	}
 	if s.ids.Full(s.slab.used) {
-		return fmt.Errorf("%w: a shard has no room to remember more ids; set a Retention, or more Shards", ErrFull)
+		return errShardFull
 	}
 	if s.q.cfg.Capacity > 0 {
 		if err := s.q.reserveCapacity(); err != nil {
@@ -194,6 +213,8 @@ func (s *shard) accept(sub *submission, p *Payment, now instant) error {
 	s.logSubmit(e)
 	return nil
 }
+
+var errShardFull = fmt.Errorf("%w: a shard has no room to remember more ids; set a Retention, or more Shards", ErrFull)
 
 // refuseRepeat answers a submit of a known id with ErrDuplicate or ErrConflict.
 func (s *shard) refuseRepeat(sub *submission, p *Payment, ref idset.Ref) error {
@@ -243,12 +264,15 @@ func (s *shard) enterState(e *entry, state State, at instant) {
 	case StateReady:
 		s.advertise(e.priority.rank())
 		s.ready.push(&s.slab, e)
+		s.sequence++
+		e.setReadyPosition(s.sequence)
 		s.newlyReady++
 		if e.member != nil {
 			s.q.groupReceivers.Wake(e.member.group, 1)
 		}
 	case StateDelayed:
 		s.setTimer(&s.delays[e.priority.rank()], e)
+		e.setReadyPosition(s.sequence)
 	case StateInFlight:
 		s.setTimer(&s.leases[e.priority.rank()], e)
 	case StateDead:
@@ -292,7 +316,7 @@ func (s *shard) requeue(e *entry, readyAt, now instant) {
 // becomes a dead letter if that was its last attempt. A dead letter keeps its entry
 // until it is redriven or canceled.
 func (s *shard) fail(e *entry, reason string, delay time.Duration, now instant) {
-	s.logGrown(len(reason) - len(e.reason()))
+	s.logGrown(int64(len(reason) - len(e.reason())))
 	s.setReason(e, reason)
 	if !e.lastAttempt {
 		s.requeue(e, now.Add(delay), now)
@@ -346,6 +370,12 @@ func (s *shard) remove(e *entry, state State, outcome []byte, forgetAt instant) 
 		s.noteIdle()
 	}
 	return newHead
+}
+
+// remember adds an unknown id as finished, for a replay or an import.
+func (s *shard) remember(hash idset.Hash, id string, f *idset.Finished) {
+	s.ids.AddFinished(hash, id, f)
+	s.scheduleForgetting(instant(f.ForgetAt))
 }
 
 // busy reports whether the shard has a payment that is ready, delayed or in flight.

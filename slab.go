@@ -61,10 +61,10 @@ func (b *slab) optionalParts(s slot) *optionalParts {
 	return &p.annex.parts[s&pageEntries-1]
 }
 
-// each visits the entries in one state. The page may be nil.
-func (p *page) each(state State, visit func(*entry)) {
+// each visits the entries that are in use. The page may be nil.
+func (p *page) each(visit func(*entry)) {
 	for i := 0; p != nil && i < pageEntries; i++ {
-		if e := &p.entries[i]; e.state == state {
+		if e := &p.entries[i]; e.state != 0 {
 			visit(e)
 		}
 	}

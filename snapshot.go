@@ -23,9 +23,9 @@ package payq
 
 import (
 	"cmp"
-	"math"
 	"slices"
 
+	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/record"
 )
 
@@ -34,17 +34,11 @@ import (
 func (q *Queue) writeSnapshot(emit func(data []byte) error) error {
 	// A CancelGroup whose record is in the old files may still be removing its payments.
 	q.awaitStripes()
-	var generation uint64
-	unfinished := 0
-	for _, s := range q.shards {
-		s.mu.Lock()
-		generation, unfinished = max(generation, s.generation), unfinished+s.slab.used
-		s.mu.Unlock()
-	}
+	generation, unfinished := q.totals()
 	if err := emit(record.AppendSnapshotBegin(nil, generation)); err != nil {
 		return err
 	}
-	// The loop above has waited for any Pause whose record is in the old files.
+	// The call of totals has waited for any Pause whose record is in the old files.
 	if until := q.pausedUntil.Load(); until != 0 {
 		if err := emit(record.AppendPause(nil, until)); err != nil {
 			return err
@@ -58,6 +52,24 @@ func (q *Queue) writeSnapshot(emit func(data []byte) error) error {
 	}
 	q.durable.log.Append(record.AppendSnapshotEnd(nil), 0)
 	return nil
+}
+
+// totals locks each shard in turn, and returns the highest generation and the number of
+// unfinished payments.
+func (q *Queue) totals() (generation uint64, unfinished int) {
+	for _, s := range q.shards {
+		s.mu.Lock()
+		generation, unfinished = max(generation, s.generation), unfinished+s.slab.used
+		s.mu.Unlock()
+	}
+	return generation, unfinished
+}
+
+// finishedBlocks locks the shard, and returns its finished ids, which can be read without the lock.
+func (s *shard) finishedBlocks() []idset.Block {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ids.Blocks(int64(s.q.clock.Now()))
 }
 
 // A snapshotItem is where the snapshot saw a payment, and its place in the snapshot's order.
@@ -83,18 +95,13 @@ func (q *Queue) writeUnfinished(expected int, emit func(data []byte) error) erro
 	items := make([]snapshotItem, 0, expected+expected/8)
 	for _, s := range q.shards {
 		// Pages that the shard adds meanwhile hold only payments of the overlap.
-		for number, pages := 0, math.MaxInt; number < pages; number++ {
-			s.mu.Lock()
-			pages = min(pages, len(s.slab.pages))
-			for state := StateReady; state <= StateDead && number < pages; state++ {
-				s.slab.pages[number].each(state, func(e *entry) {
-					items = append(items, snapshotItem{e.snapshotOrder(), s.number, e.slot})
-				})
-			}
-			s.mu.Unlock()
-			if err := emit(nil); err != nil {
-				return err
-			}
+		var err error
+		s.walk(func(e *entry) { items = append(items, snapshotItem{e.snapshotOrder(), s.number, e.slot}) }, func() bool {
+			err = emit(nil)
+			return err == nil
+		})
+		if err != nil {
+			return err
 		}
 	}
 	slices.SortFunc(items, func(a, b snapshotItem) int {
@@ -127,10 +134,7 @@ func (q *Queue) writeUnfinished(expected int, emit func(data []byte) error) erro
 func (q *Queue) writeFinished(emit func(data []byte) error) error {
 	var data []byte
 	for _, s := range q.shards {
-		s.mu.Lock()
-		blocks := s.ids.Blocks(int64(q.clock.Now()))
-		s.mu.Unlock()
-		for _, block := range blocks {
+		for _, block := range s.finishedBlocks() {
 			data = record.AppendRemembered(data[:0], block.ForgetAt)
 			for id, finished := range block.All() {
 				data = record.AppendFinishedID(data, id, finished.State, finished.Fingerprint, finished.Outcome)
