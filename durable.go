@@ -1,10 +1,13 @@
 package payq
 
 import (
+	"cmp"
+	"context"
 	"sync/atomic"
 
 	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/journal"
+	"github.com/payq/payq/internal/readonly"
 	"github.com/payq/payq/internal/record"
 )
 
@@ -46,8 +49,8 @@ func replayJournal(dir string, cfg Config, opts journal.Options) (r *replay, cle
 	if cfg, err = cfg.withDefaults(); err != nil {
 		return nil, false, err
 	}
-	q := newQueue(cfg, 0)
-	r = &replay{q: q, now: q.clock.Now()}
+	r = newReplay(cfg)
+	q := r.q
 	opts.Verify = r.verify
 	opts.OnFailure = func(err error) {
 		q.failure.Store(&err)
@@ -59,6 +62,33 @@ func replayJournal(dir string, cfg Config, opts journal.Options) (r *replay, cle
 	}
 	q.durable = &durable{log: log}
 	return r, clean, nil
+}
+
+// readerConfig is that of a queue that only shows a journal. A replay needs no other settings.
+var readerConfig = Config{Shards: 4}
+
+func init() {
+	readonly.Register(func(ctx context.Context, dir string) (*Queue, error) {
+		r := newReplay(readerConfig)
+		clean, err := journal.Read(dir, func(version int, data []byte) error {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			return r.apply(version, data)
+		}, r.verify)
+		if err := cmp.Or(ctx.Err(), err); err != nil {
+			return nil, err
+		}
+		return r.closedQueue(clean), nil
+	})
+}
+
+// closedQueue ends a replay as Open does, but in memory only.
+func (r *replay) closedQueue(clean bool) *Queue {
+	r.resume(clean)
+	r.q.startSweeper()
+	_ = r.q.Close() // only a journal can fail
+	return r.q
 }
 
 // durable ties a queue to its journal. A change appends its record under the lock

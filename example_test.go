@@ -1,11 +1,13 @@
 package payq_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"log"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/payq/payq"
@@ -176,24 +178,44 @@ func ExampleReceipt_Generation() {
 	// Output: true
 }
 
-func ExampleQueue_Close() {
-	q, _ := queueWithDelivery(payq.Config{},
+// A queue in memory can be saved after Close, and restored into any backend.
+func ExampleQueue_Export() {
+	ctx := context.Background()
+	old, paid := queueWithDelivery(payq.Config{},
 		payq.Payment{ID: "authorise-17", Group: "order-17", Amount: 4200},
-		payq.Payment{ID: "capture-17", Group: "order-17", Amount: 4200},
-		payq.Payment{ID: "renewal-3", Amount: 999, Delay: time.Hour})
-	check(q.Close())
+		payq.Payment{ID: "capture-17", Group: "order-17", Amount: 4200})
+	check(old.Ack(ctx, paid.ID, paid.Receipt))
+	check(old.Close())
+	var backup bytes.Buffer
+	check(old.Export(ctx, &backup))
 
-	// A lease or delay that ends meanwhile moves its payment to a later state of these.
-	for _, state := range []payq.State{payq.StateInFlight, payq.StateDelayed, payq.StateReady, payq.StateDead, payq.StateBlocked} {
-		for left, err := range q.List(context.Background(), state) {
-			check(err)
-			fmt.Println("saving", left.ID, left.State)
-		}
-	}
+	q, err := payq.New(payq.Config{})
+	check(err)
+	defer func() { check(q.Close()) }()
+	fmt.Println(q.Import(ctx, &backup))
+	fmt.Println(q.Submit(ctx, paid.Payment))
 	// Output:
-	// saving authorise-17 in_flight
-	// saving renewal-3 delayed
-	// saving capture-17 blocked
+	// 2 <nil>
+	// payq: duplicate payment: id "authorise-17" was already accepted
+}
+
+func ExampleSalvage() {
+	ctx := context.Background()
+	dir, err := os.MkdirTemp("", "payq")
+	check(err)
+	defer func() { check(os.RemoveAll(dir)) }()
+	q, err := payq.Open(dir, payq.Config{})
+	check(err)
+	check(q.Submit(ctx, payq.Payment{ID: "invoice-1", Amount: 4200}))
+	_, err = q.Cancel(ctx, "invoice-1")
+	check(errors.Join(err, q.Close()))
+	check(os.Truncate(filepath.Join(dir, "payq-0000000001.log"), 140)) // cuts off the cancel
+
+	var rescued bytes.Buffer // for Import
+	report, err := payq.Salvage(ctx, dir, &rescued)
+	check(err)
+	fmt.Println(report.Doubtful, "in doubt, after damage in", report.Lost[0].File)
+	// Output: 1 in doubt, after damage in payq-0000000001.log
 }
 
 // queueWithDelivery makes a queue, submits the payments and receives one.

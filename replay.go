@@ -5,9 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"strings"
 
 	"github.com/payq/payq/internal/idset"
+	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/record"
+	"github.com/payq/payq/internal/spec"
 )
 
 // generationGap lifts a reopened queue's generations above those of deliveries
@@ -30,14 +33,33 @@ type replay struct {
 	overlap bool
 }
 
+// newReplay starts with an empty queue. A queue with a journal checks the wall clock at
+// every reading.
+func newReplay(cfg Config) *replay {
+	q := newQueue(cfg, 0)
+	return &replay{q: q, now: q.clock.Now()}
+}
+
 // apply is a journal.ApplyFunc.
 func (r *replay) apply(version int, data []byte) error {
-	rec := &r.rec
-	if err := rec.Decode(version, data); err != nil {
+	rec, err := r.decode(version, data)
+	if err != nil {
 		return err
 	}
+	return r.applyDecoded(rec)
+}
+
+// decode returns the next record, which is valid until the call after.
+func (r *replay) decode(version int, data []byte) (*record.Record, error) {
+	if err := r.rec.Decode(version, data); err != nil {
+		return nil, err
+	}
 	r.position++
-	r.generation = max(r.generation, rec.Generation)
+	r.generation = max(r.generation, r.rec.Generation)
+	return &r.rec, nil
+}
+
+func (r *replay) applyDecoded(rec *record.Record) error {
 	switch rec.Kind {
 	case record.Open:
 		if rec.AfterCrash {
@@ -68,14 +90,14 @@ func (r *replay) endOverlap() (err error) {
 		return nil
 	}
 	r.overlap = false
-	r.q.eachEntry(func(_ *shard, e *entry) { err = cmp.Or(err, checkPlaceInGroup(e, e.state)) })
+	r.q.eachEntry(func(_ *shard, e *entry) { err = cmp.Or(err, checkPlaceInGroup(e)) })
 	return err
 }
 
-func checkPlaceInGroup(e *entry, state State) error {
-	blocked := state == StateBlocked
+func checkPlaceInGroup(e *entry) error {
+	blocked := e.state == StateBlocked
 	if blocked && e.member == nil || !blocked && e.member != nil && !e.member.isHead() {
-		return fmt.Errorf("payment %q can't be %s at its place in its group", e.id, state)
+		return fmt.Errorf("payment %q can't be %s at its place in its group", e.id, e.state)
 	}
 	return nil
 }
@@ -130,11 +152,6 @@ func (r *replay) dropFinished(s *shard, hash idset.Hash, id string) (unfinished 
 // restoreState is enterState for a recorded state.
 func (r *replay) restoreState(s *shard, e *entry, m *record.MutableState) error {
 	state, at := State(m.State), instant(m.At)
-	if !r.overlap {
-		if err := checkPlaceInGroup(e, state); err != nil {
-			return err
-		}
-	}
 	e.deliveries, e.delivered, e.lastAttempt = m.Deliveries, m.Delivered, m.LastAttempt
 	r.liveBytes += int64(len(m.Reason) - len(e.reason()))
 	s.setReason(e, m.Reason)
@@ -148,7 +165,10 @@ func (r *replay) restoreState(s *shard, e *entry, m *record.MutableState) error 
 		e.setReadyPosition(r.position)
 	}
 	s.newlyReady = 0 // nobody waits yet
-	return nil
+	if r.overlap {
+		return nil
+	}
+	return checkPlaceInGroup(e) // last, so that a salvage can go on with a whole entry
 }
 
 func (r *replay) updateOrFinish(rec *record.Record) error {
@@ -278,4 +298,121 @@ func (s *shard) endLeases() {
 	}
 	s.fireDueTimers()
 	s.unlock()
+}
+
+// A salvage is a replay with gaps. After the first loss it applies records as in a
+// snapshot's overlap, where a record needn't fit the state that it finds.
+type salvage struct {
+	*replay
+	report    SalvageReport
+	lostInLog bool            // some changes may be lost
+	submitted map[string]bool // the unfinished ids that were accepted after the last such loss
+	missing   map[string]bool
+}
+
+// doubtful reports whether a lost record may have finished the payment. Later updates don't
+// clear the doubt, since they could belong to another payment that reused a forgotten id.
+func (v *salvage) doubtful(e *entry) bool { return v.lostInLog && !v.submitted[e.id] }
+
+func (v *salvage) lose(loss journal.Loss) {
+	v.overlap = true
+	if loss.InLog {
+		v.lostInLog, v.submitted = true, map[string]bool{}
+	}
+	v.report.Lost = append(v.report.Lost, LostRange{loss.File, loss.Offset, loss.Length, loss.Cause.Error()})
+}
+
+func (v *salvage) apply(version int, data []byte) error {
+	if v.report.Lost == nil {
+		return v.replay.apply(version, data)
+	}
+	rec, err := v.decode(version, data)
+	if err != nil {
+		return err
+	}
+	switch rec.Kind {
+	case record.SnapshotEnd:
+		return nil
+	case record.Submit:
+		v.submitted[rec.ID] = true
+		delete(v.missing, rec.ID)
+	case record.Update, record.Finish:
+		v.noteIfUnknown(rec)
+	case record.CancelGroup:
+		// A doubtful member may have been paid before, and so must not read as canceled.
+		for m := v.q.headOf(rec.Group); m != nil; {
+			member, e := m, m.entry()
+			if m = m.following(); !v.doubtful(e) {
+				v.remove(member.shard, e, StateCanceled, nil, instant(rec.ForgetAt))
+			}
+		}
+		return nil
+	}
+	return v.applyDecoded(rec)
+}
+
+// noteIfUnknown keeps what a record says of a payment whose submit is lost. If it is finished,
+// the id stays used, without the fingerprint that would tell a duplicate from a conflict.
+func (v *salvage) noteIfUnknown(rec *record.Record) {
+	s := v.q.shardOf(rec.ID)
+	e, finished := s.find(rec.ID, v.now)
+	unknown := e == nil && finished.State == 0
+	if rec.Kind == record.Update {
+		if unknown {
+			v.missing[rec.ID] = true
+		}
+		return
+	}
+	delete(v.missing, rec.ID)
+	delete(v.submitted, rec.ID)
+	if unknown && instant(rec.ForgetAt) > v.now {
+		s.remember(v.q.hasher.Hash(rec.ID), rec.ID, &idset.Finished{State: rec.State, ForgetAt: rec.ForgetAt, Outcome: rec.Outcome})
+	}
+}
+
+// The reasons of the payments that a salvage holds back.
+const (
+	reasonDoubtful = "salvaged: the journal is damaged, and this payment may already have been paid or canceled"
+	reasonAhead    = "salvaged: the journal is damaged, and a later payment of this group may already have been paid, canceled or rejected"
+	reasonOrphaned = "salvaged: the journal is damaged, and an earlier payment of this group may be lost"
+)
+
+// quarantine makes sure that no doubtful payment can be delivered, and that each group has
+// exactly one payment that isn't blocked.
+func (v *salvage) quarantine() {
+	v.q.eachEntry(func(s *shard, e *entry) {
+		if e.member == nil && (v.doubtful(e) || e.state == StateBlocked) {
+			v.holdBack(s, e, StateDead, reasonDoubtful)
+		}
+	})
+	for _, g := range v.q.stripes {
+		for head := range g.heads {
+			var reason string
+			for m := head.following(); m != nil; m = m.following() {
+				if e := m.entry(); v.doubtful(e) || e.state != StateBlocked {
+					v.holdBack(m.shard, e, StateBlocked, reasonDoubtful)
+					reason = reasonAhead
+				}
+			}
+			if e := head.entry(); v.doubtful(e) {
+				reason = reasonDoubtful
+			} else if e.state == StateBlocked {
+				reason = reasonOrphaned
+			}
+			if reason != "" {
+				v.holdBack(head.shard, head.entry(), StateDead, reason)
+			}
+		}
+	}
+}
+
+func (v *salvage) holdBack(s *shard, e *entry, state State, reason string) {
+	if earlier := e.reason(); earlier != "" && !strings.HasPrefix(earlier, "salvaged:") {
+		reason += "; before that: " + earlier
+	}
+	s.setReason(e, spec.TrimReason(reason))
+	e.delivered = true
+	s.leaveState(e)
+	s.enterState(e, state, v.now)
+	v.report.Doubtful++
 }

@@ -109,3 +109,17 @@ func TestJournalGoesOnWithoutFileDescriptors(t *testing.T) {
 		assert.Less(t, directoryBytes(t, dir), int64(1<<20))
 	})
 }
+
+func TestSalvageReadsAVolumeThatIsFullOrReadOnly(t *testing.T) {
+	dir := smallVolume(t, 4)
+	q := openRealJournal(t, dir, payq.Config{})
+	q.submit("kept")
+	require.NoError(t, q.Close())
+	require.ErrorIs(t, os.WriteFile(filepath.Join(dir, "filler"), make([]byte, 4<<20), 0o600), syscall.ENOSPC)
+	got, _ := salvaged(t, dir)
+	assert.Equal(t, "ready", got["kept"].State)
+
+	require.NoError(t, syscall.Mount("", dir, "", syscall.MS_REMOUNT|syscall.MS_RDONLY, ""))
+	got, _ = salvaged(t, dir)
+	assert.Equal(t, "ready", got["kept"].State)
+}

@@ -110,23 +110,32 @@ func (d *directory) open(ref fileRef, writable bool) (File, error) {
 	return file, nil
 }
 
-// replayFinished applies the records of files that are no longer written to.
-func (d *directory) replayFinished(m *manifest, refs []fileRef, apply ApplyFunc) error {
-	for _, ref := range refs {
-		file, err := d.open(ref, false)
+// replayAll applies the records of the manifest's files, and then calls verify, unless that
+// is nil. It returns the reader of the newest file, which the caller must close.
+func (d *directory) replayAll(m *manifest, writable bool, apply ApplyFunc, verify func() error) (*reader, error) {
+	for i := 0; ; i++ {
+		ref, newest := m.files[i], i == len(m.files)-1
+		file, err := d.open(ref, writable && newest)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		r, err := newReader(file, d.join(ref.name()), m, ref, false, true)
+		r, err := newReader(file, d.join(ref.name()), m, ref, newest, !newest || m.sealed)
 		if err == nil {
 			err = r.replay(apply)
 		}
+		if err == nil && newest && verify != nil {
+			if err = verify(); err != nil {
+				err = corruptError(r.path, r.offset, err)
+			}
+		}
+		if err == nil && newest {
+			return r, nil
+		}
 		_ = file.Close()
 		if err != nil {
-			return err
+			return nil, err
 		}
 	}
-	return nil
 }
 
 // remove deletes the files that it can, and returns the others.

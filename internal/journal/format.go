@@ -25,9 +25,10 @@ var (
 	le         = binary.LittleEndian
 	castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-	errChecksum = errors.New("checksum mismatch")
-	errCutShort = errors.New("the file is cut short")
-	errMissing  = errors.New("the file is missing")
+	errChecksum    = errors.New("checksum mismatch")
+	errCutShort    = errors.New("the file is cut short")
+	errMarkDamaged = errors.New("the sync mark is damaged")
+	errMissing     = errors.New("the file is missing")
 )
 
 // journalID is random, and tells one journal's files from another's.

@@ -14,6 +14,8 @@ func (osFS) Lock(dir string) (LockedDir, error) {
 	return nil, &fs.PathError{Op: "lock", Path: dir, Err: errors.ErrUnsupported}
 }
 
+func lockShared(dir string) (LockedDir, error) { return osFS{}.Lock(dir) }
+
 func openDir(dir string) (*os.File, error) { return os.Open(dir) }
 
 func syncDir(dir *os.File) error {

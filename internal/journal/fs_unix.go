@@ -23,15 +23,20 @@ type flockDir struct {
 	file *os.File // nil until there is a lock file
 }
 
-func (osFS) Lock(dir string) (LockedDir, error) {
+func (osFS) Lock(dir string) (LockedDir, error) { return flockBoth(dir, os.O_RDWR, syscall.LOCK_EX) }
+
+// lockShared keeps out owners but not other readers, and needs no right to write.
+func lockShared(dir string) (LockedDir, error) { return flockBoth(dir, os.O_RDONLY, syscall.LOCK_SH) }
+
+func flockBoth(dir string, flag, how int) (LockedDir, error) {
 	var (
 		d   flockDir
 		err error
 	)
-	if d.dir, err = flock(dir, os.O_RDONLY); err != nil {
+	if d.dir, err = flock(dir, os.O_RDONLY, how); err != nil {
 		return nil, err
 	}
-	if d.file, err = flock(filepath.Join(dir, lockName), os.O_RDWR); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if d.file, err = flock(filepath.Join(dir, lockName), flag, how); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		_ = d.Close()
 		return nil, err
 	}
@@ -42,15 +47,15 @@ func (osFS) Lock(dir string) (LockedDir, error) {
 // opened the directory since, and what this one has read may be out of date.
 func (d *flockDir) Claim() (err error) {
 	if d.file == nil {
-		d.file, err = flock(filepath.Join(d.dir.Name(), lockName), os.O_RDWR|os.O_CREATE|os.O_EXCL)
+		d.file, err = flock(filepath.Join(d.dir.Name(), lockName), os.O_RDWR|os.O_CREATE|os.O_EXCL, syscall.LOCK_EX)
 	}
 	return err
 }
 
-func flock(path string, flag int) (*os.File, error) {
+func flock(path string, flag, how int) (*os.File, error) {
 	file, err := os.OpenFile(path, flag, fileMode)
 	if err == nil {
-		if err = syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err == nil {
+		if err = syscall.Flock(int(file.Fd()), how|syscall.LOCK_NB); err == nil {
 			return file, nil
 		}
 		_ = file.Close()

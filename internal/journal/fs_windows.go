@@ -2,6 +2,7 @@ package journal
 
 import (
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -34,6 +35,19 @@ func (osFS) Lock(dir string) (LockedDir, error) {
 		return nil, err
 	}
 	return windowsDir{handle, file}, nil
+}
+
+// lockShared only checks that the directory has no owner, because taking the lock would
+// make a file. An owner that comes later can't delete a file while the reader has it open.
+func lockShared(dir string) (io.Closer, error) {
+	file, err := os.Open(filepath.Join(dir, lockName))
+	if errors.Is(err, errorSharingViolation) {
+		return nil, spec.ErrLocked
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return os.Open(dir)
+	}
+	return file, err
 }
 
 type windowsDir struct{ dir, file *os.File }

@@ -66,8 +66,7 @@ func decodeManifest(path string, data []byte, newestVersion int) (manifest, erro
 	}
 	version := le.Uint32(data[len(manifestMagic):])
 	if version > uint32(newestVersion) {
-		return manifest{}, fmt.Errorf("payq: %s is in journal format %d, and this version of payq reads up to format %d: %w",
-			path, version, newestVersion, errors.ErrUnsupported)
+		return manifest{}, newerFormatError(path, int(version), newestVersion)
 	}
 	m, ok := decodeManifestBody(data[envelopeBytes:end])
 	if !ok || version == 0 {
@@ -75,6 +74,10 @@ func decodeManifest(path string, data []byte, newestVersion int) (manifest, erro
 	}
 	m.version = int(version)
 	return m, nil
+}
+
+func newerFormatError(path string, version, newest int) error {
+	return fmt.Errorf("payq: %s is in journal format %d, and this version of payq reads up to format %d: %w", path, version, newest, errors.ErrUnsupported)
 }
 
 func decodeManifestBody(body []byte) (m manifest, ok bool) {

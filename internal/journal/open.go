@@ -9,6 +9,8 @@ import (
 	"github.com/payq/payq/internal/spec"
 )
 
+var errNoDirectory = spec.Invalid("the journal's directory is the empty string")
+
 // Open locks dir, making it if need be, and passes every surviving record to
 // apply, in order. The result clean reports that the journal is new,
 // or that its last stop was a Close.
@@ -17,7 +19,7 @@ import (
 // the whole journal has been read and applied without an error.
 func Open(dir string, opts Options, apply ApplyFunc) (log *Log, clean bool, err error) {
 	if dir == "" {
-		return nil, false, spec.Invalid("the journal's directory is the empty string")
+		return nil, false, errNoDirectory
 	}
 	if opts.FS == nil {
 		opts.FS = osFS{}
@@ -99,35 +101,19 @@ func (l *Log) initialize() error {
 
 func (l *Log) restore(leftovers []fileRef, apply ApplyFunc) (clean bool, err error) {
 	m := &l.manifest
-	if err := l.dir.replayFinished(m, m.files[:len(m.files)-1], apply); err != nil {
-		return false, err
-	}
-	newest := m.newest()
-	file, err := l.dir.open(*newest, true)
+	r, err := l.dir.replayAll(m, true, apply, l.opts.Verify)
 	if err != nil {
 		return false, err
 	}
 	defer func() {
 		if err != nil {
-			_ = file.Close()
+			_ = r.file.Close()
 		}
 	}()
-	r, err := newReader(file, l.dir.join(newest.name()), m, *newest, true, m.sealed)
-	if err != nil {
-		return false, err
-	}
-	if err := r.replay(apply); err != nil {
-		return false, err
-	}
-	if l.opts.Verify != nil {
-		if err := l.opts.Verify(); err != nil {
-			return false, corruptError(r.path, r.offset, err)
-		}
-	}
 	if err := l.dir.lock.Claim(); err != nil {
 		return false, lockError(l.dir.path, err)
 	}
-	clean = m.sealed && r.offset == newest.length
+	clean = m.sealed && r.offset == m.newest().length
 	if err := l.resume(r, leftovers); err != nil {
 		return false, storageError(err)
 	}

@@ -43,7 +43,7 @@ func newReader(file File, path string, m *manifest, ref fileRef, newest, finishe
 	}
 	for slot, mark := range h.marks {
 		if mark == 0 && (finished || h.marks[slot^1] == 0) {
-			return nil, corruptError(path, markOffset(slot), errors.New("the sync mark is damaged"))
+			return nil, corruptError(path, markOffset(slot), errMarkDamaged)
 		}
 	}
 	r := &reader{header: h, file: file, path: path, syncedEnd: max(ref.length, h.marks[0], h.marks[1]), limit: size, offset: headerBytes}
@@ -68,9 +68,14 @@ func (r *reader) replay(apply ApplyFunc) error {
 		if err := apply(r.version, frame[frameHeaderBytes:]); err != nil {
 			return corruptError(r.path, r.offset, err)
 		}
-		r.window = r.window[len(frame):]
-		r.offset += int64(len(frame))
+		r.skip(len(frame))
 	}
+}
+
+// skip moves past bytes that are in the window.
+func (r *reader) skip(bytes int) {
+	r.window = r.window[bytes:]
+	r.offset += int64(bytes)
 }
 
 // peek returns the frame at r.offset, or the flaw that it has, or an I/O error.

@@ -1,0 +1,271 @@
+package enginetest
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/export"
+	"github.com/payq/payq/internal/journal/memfs"
+	"github.com/payq/payq/internal/readonly"
+)
+
+// writeFiles puts a journal's files into a real directory.
+func writeFiles(t *testing.T, files map[string][]byte) (dir string) {
+	dir = t.TempDir()
+	for name, data := range files {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
+	}
+	return dir
+}
+
+func readFiles(t *testing.T, dir string) map[string][]byte {
+	entries, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	files := map[string][]byte{}
+	for _, entry := range entries {
+		files[entry.Name()], err = os.ReadFile(filepath.Join(dir, entry.Name()))
+		require.NoError(t, err)
+	}
+	return files
+}
+
+// salvaged returns the entries that Salvage exports, by id. It checks that only a group's
+// first payment is other than blocked, and that the report counts them all.
+func salvaged(t *testing.T, dir string) (map[string]export.Entry, payq.SalvageReport) {
+	var out bytes.Buffer
+	report, err := payq.Salvage(t.Context(), dir, &out)
+	require.NoError(t, err)
+	in, err := export.NewReader(&out)
+	require.NoError(t, err)
+	entries, groups, doubtful := map[string]export.Entry{}, map[string]bool{}, 0
+	for {
+		e, err := in.Next()
+		if errors.Is(err, io.EOF) {
+			require.Len(t, entries, report.Unfinished+report.Finished)
+			require.Equal(t, doubtful, report.Doubtful)
+			return entries, report
+		}
+		require.NoError(t, err)
+		if entries[e.ID] = e; e.Group != "" && !e.Finished() {
+			require.Equal(t, groups[e.Group], e.State == export.Blocked, e.ID)
+			groups[e.Group] = true
+		}
+		if strings.HasPrefix(e.Reason, "salvaged:") {
+			doubtful++
+		}
+	}
+}
+
+// journalToDamage has a snapshot and a log, each with payments in every state. The last
+// payment is submitted after all the others have changed.
+func journalToDamage(t *testing.T) journaled {
+	fill := func(q journaled, p string) {
+		q.submit(p + "paid/1")
+		q.complete(p + "paid/1")
+		q.submit(p+"a/1", p+"a/2", p+"a/3", p+"a/4", p+"b/1", p+"b/2", p+"c/1", p+"c/2", p+"c/3")
+		m := q.take(p + "a/1")
+		require.NoError(t, q.AckResult(t.Context(), m.ID, m.Receipt, "ok"))
+		require.NoError(t, errorOf(q.Cancel(t.Context(), p+"a/3")))
+		q.take(p + "a/2")
+		m = q.take(p + "b/1")
+		require.NoError(t, q.Reject(t.Context(), m.ID, m.Receipt, "declined"))
+		q.complete(p + "c/1")
+		require.NoError(t, errorOf(q.CancelGroup(t.Context(), p+"c")))
+		q.MustSubmit(delayedJournalPayment(p+"later", time.Hour))
+	}
+	q := openJournal(t, memfs.New(), payq.Config{})
+	fill(q, "x")
+	q.submit("old/1", "old/2")
+	require.NoError(t, engine.Compact(q.Queue, func() {}))
+	fill(q, "y")
+	q.complete("old/1")
+	q.submit("last")
+	return q
+}
+
+// requireSafe checks that nothing can be delivered that the whole journal wouldn't deliver.
+func requireSafe(t *testing.T, whole, got map[string]export.Entry, damage string) {
+	heads := map[string]export.Entry{}
+	for _, e := range got {
+		if e.Group != "" && !e.Finished() && e.State != export.Blocked {
+			heads[e.Group] = e
+		}
+	}
+	for id, e := range got {
+		truth, known := whole[id]
+		require.True(t, known, "%s: %s", damage, id)
+		held := e.State == export.Dead || e.State == export.Blocked && heads[e.Group].State == export.Dead
+		switch {
+		case e.Finished():
+			require.Equal(t, truth.State, e.State, "%s: %s", damage, id)
+		case truth.Finished():
+			require.True(t, held && strings.HasPrefix(e.Reason, "salvaged:"), "%s: %s is %s (%s)", damage, id, e.State, e.Reason)
+		case !held:
+			require.Equal(t, truth.State, e.State, "%s: %s", damage, id)
+		}
+		if !e.Finished() {
+			require.Equal(t, journalPayment(id).Body, string(e.Body))
+		}
+	}
+}
+
+func TestSalvageReleasesNothingDoubtfulWithDamageAtAnyOffset(t *testing.T) {
+	for name, stop := range map[string]func(journaled) *memfs.FS{"closed": journaled.closed, "killed": journaled.killed} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			files := stop(journalToDamage(t)).Files()
+			for name, data := range files {
+				files[name] = data[:min(len(data), len(bytes.TrimRight(data, "\x00"))+16)] // most of the zeros that are written ahead
+			}
+			dir := writeFiles(t, files)
+			whole, report := salvaged(t, dir)
+			require.Empty(t, report.Lost)
+
+			for file, data := range files {
+				path := filepath.Join(dir, file)
+				for offset := range data {
+					damaged := slices.Clone(data)
+					damaged[offset] ^= 1 << (offset % 8)
+					require.NoError(t, os.WriteFile(path, damaged, 0o600))
+					got, report := salvaged(t, dir)
+					where := fmt.Sprint(file, " flipped at ", offset)
+					requireSafe(t, whole, got, where)
+					if name == "closed" {
+						require.Len(t, report.Lost, 1, where)
+						lost := report.Lost[0]
+						require.Equal(t, file, lost.File, where)
+						require.True(t, file == journalManifest || lost.Offset <= int64(offset) && int64(offset) < lost.Offset+lost.Length, where)
+					}
+					if !strings.HasSuffix(file, ".snapshot") { // in which one record holds many ids
+						require.GreaterOrEqual(t, len(got), len(whole)-1, where)
+					}
+					if offset%32 == 0 {
+						clear(damaged[offset:min(offset+200, len(damaged))])
+						for _, damaged := range [][]byte{damaged, data[:offset]} {
+							require.NoError(t, os.WriteFile(path, damaged, 0o600))
+							got, _ = salvaged(t, dir)
+							requireSafe(t, whole, got, fmt.Sprint(file, " zeroed or cut at ", offset))
+						}
+					}
+				}
+				require.NoError(t, os.Remove(path))
+				got, report := salvaged(t, dir)
+				requireSafe(t, whole, got, file+" is missing")
+				require.NotEmpty(t, report.Lost)
+				require.NoError(t, os.WriteFile(path, data, 0o600))
+			}
+		})
+	}
+}
+
+// withoutRecord damages the first record of the log that has this text.
+func withoutRecord(t *testing.T, q journaled, text string) (dir string) {
+	files := q.closed().Files()
+	files[journalSegment][bytes.Index(files[journalSegment], []byte(text))] ^= 1
+	return writeFiles(t, files)
+}
+
+func TestSalvageKeepsWhatLaterRecordsSayOfALostSubmit(t *testing.T) {
+	q := openJournal(t, memfs.New(), payq.Config{})
+	q.submit("before/1", "paid/1", "after/1")
+	q.complete("paid/1")
+	var out bytes.Buffer
+	_, err := payq.Salvage(t.Context(), withoutRecord(t, q, "paid/1"), &out)
+	require.NoError(t, err)
+	q = openJournal(t, memfs.New(), payq.Config{})
+	require.NoError(t, errorOf(q.Import(t.Context(), &out)))
+	assert.ErrorIs(t, q.Submit(t.Context(), journalPayment("paid/1")), payq.ErrConflict)
+	assert.Equal(t, payq.StateDead, q.status("before/1").State)
+	assert.Equal(t, []string{"after/1"}, q.Drain())
+
+	q = openJournal(t, memfs.New(), payq.Config{})
+	q.submit("g/1", "g/2")
+	q.take("g/1")
+	got, report := salvaged(t, withoutRecord(t, q, "g/1"))
+	assert.Equal(t, []string{"g/1"}, report.Missing)
+	assert.Equal(t, export.Dead, got["g/2"].State)
+	assert.Contains(t, got["g/2"].Reason, "an earlier payment of this group may be lost")
+}
+
+func TestSalvageReadsTheFilesThatAnOldManifestDoesNotList(t *testing.T) {
+	q := openJournal(t, memfs.New(), payq.Config{})
+	q.submit("first")
+	old := q.fs.Files()[journalManifest]
+	require.NoError(t, engine.Compact(q.Queue, func() {}))
+	q.complete("first")
+	q.submit("second")
+	files := q.closed().Files()
+	files[journalManifest] = old
+	got, _ := salvaged(t, writeFiles(t, files))
+	assert.Equal(t, export.Completed, got["first"].State)
+	assert.Equal(t, export.Dead, got["second"].State)
+}
+
+func TestReadingAJournalShowsWhatOpenFindsAndChangesNoFile(t *testing.T) {
+	for _, fixture := range []string{"journal-v1", "journal-v2"} {
+		subtestInBubble(t, fixture, func(t *testing.T) {
+			files := readFiles(t, filepath.Join("testdata", fixture))
+			dir := writeFiles(t, files)
+			looked, err := readonly.Open[*payq.Queue](t.Context(), dir)
+			require.NoError(t, err)
+			var out bytes.Buffer
+			report, err := payq.Salvage(t.Context(), dir, &out)
+			require.NoError(t, err)
+			assert.Empty(t, report.Lost)
+			assert.Equal(t, files, readFiles(t, dir))
+
+			want := openRealJournal(t, dir, payq.Config{}).unfinished()
+			require.NotEmpty(t, want)
+			assert.Equal(t, want, adoptJournal(t, looked, nil).unfinished())
+			imported := openJournal(t, memfs.New(), payq.Config{})
+			require.NoError(t, errorOf(imported.Import(t.Context(), &out)))
+			assert.Equal(t, want, imported.unfinished())
+		})
+	}
+}
+
+func TestSalvageTriesEachVersionOnAFileWithADamagedHeader(t *testing.T) {
+	atClock(t, 0, func(t *testing.T) {
+		dir := writeFiles(t, readFiles(t, "testdata/journal-v1"))
+		require.NoError(t, openRealJournal(t, dir, payq.Config{}).Close()) // the old files stay in format 1
+		whole, _ := salvaged(t, dir)
+		files := readFiles(t, dir)
+		clear(files["payq-0000000002.log"][:64])
+		got, report := salvaged(t, writeFiles(t, files))
+		assert.Equal(t, whole, got)
+		assert.Len(t, report.Lost, 1)
+	})
+}
+
+func TestReadingRefusesADirectoryInUseOrWithoutAJournal(t *testing.T) {
+	used, empty := t.TempDir(), t.TempDir()
+	openRealJournal(t, used, payq.Config{})
+	for dir, want := range map[string]error{used: payq.ErrLocked, empty: fs.ErrNotExist, filepath.Join(empty, "typo"): fs.ErrNotExist, "": payq.ErrInvalid} {
+		var out bytes.Buffer
+		_, err := payq.Salvage(t.Context(), dir, &out)
+		assert.ErrorIs(t, err, want)
+		assert.ErrorContains(t, err, dir)
+		assert.Empty(t, out.String())
+		_, err = readonly.Open[*payq.Queue](t.Context(), dir)
+		assert.ErrorIs(t, err, want)
+	}
+	assert.Empty(t, readFiles(t, empty))
+
+	q := openJournal(t, memfs.New(), payq.Config{})
+	q.submit("damaged")
+	_, err := readonly.Open[*payq.Queue](t.Context(), withoutRecord(t, q, "damaged"))
+	assert.ErrorIs(t, err, payq.ErrCorrupt)
+}
