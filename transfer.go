@@ -404,4 +404,3 @@ func Salvage(ctx context.Context, dir string, w io.Writer) (SalvageReport, error
 	v.report.Missing = slices.Sorted(maps.Keys(v.missing))
 	return v.report, q.Export(ctx, w)
 }
-

@@ -48,24 +48,32 @@ func salvaged(t *testing.T, dir string) (map[string]export.Entry, payq.SalvageRe
 	var out bytes.Buffer
 	report, err := payq.Salvage(t.Context(), dir, &out)
 	require.NoError(t, err)
-	in, err := export.NewReader(&out)
-	require.NoError(t, err)
 	entries, groups, doubtful := map[string]export.Entry{}, map[string]bool{}, 0
-	for {
-		e, err := in.Next()
-		if errors.Is(err, io.EOF) {
-			require.Len(t, entries, report.Unfinished+report.Finished)
-			require.Equal(t, doubtful, report.Doubtful)
-			return entries, report
-		}
-		require.NoError(t, err)
-		if entries[e.ID] = e; e.Group != "" && !e.Finished() {
+	for _, e := range entriesOf(t, &out) {
+		entries[e.ID] = e
+		if e.Group != "" && !e.Finished() {
 			require.Equal(t, groups[e.Group], e.State == export.Blocked, e.ID)
 			groups[e.Group] = true
 		}
 		if strings.HasPrefix(e.Reason, "salvaged:") {
 			doubtful++
 		}
+	}
+	require.Len(t, entries, report.Unfinished+report.Finished)
+	require.Equal(t, doubtful, report.Doubtful)
+	return entries, report
+}
+
+func entriesOf(t *testing.T, out io.Reader) (entries []export.Entry) {
+	in, err := export.NewReader(out)
+	require.NoError(t, err)
+	for {
+		e, err := in.Next()
+		if errors.Is(err, io.EOF) {
+			return entries
+		}
+		require.NoError(t, err)
+		entries = append(entries, e)
 	}
 }
 

@@ -1,5 +1,5 @@
 // Package export reads and writes the export format, which every backend shares.
-// docs/export-format.md describes it.
+// docs/export.md describes it.
 //
 // Users keep exports as backups, so a change to the format needs a new version, and the
 // Reader must go on reading the old ones. Other modules import this package, so it may only grow.
@@ -134,7 +134,7 @@ func (e *Entry) check() error {
 			return errors.New("a time is out of range")
 		}
 	}
-	if e.NotBefore.Year() > 2240 {
+	if e.NotBefore.Before(time.Time{}) || e.NotBefore.Year() > 2240 {
 		return errors.New("not_before is out of range")
 	}
 	return nil

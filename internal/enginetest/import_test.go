@@ -1,0 +1,96 @@
+package enginetest
+
+import (
+	"bytes"
+	"fmt"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/export"
+	"github.com/payq/payq/internal/journal/memfs"
+)
+
+func exportOf(t *testing.T, generation uint64, entries ...export.Entry) *bytes.Buffer {
+	var out bytes.Buffer
+	w, err := export.NewWriter(&out, generation)
+	require.NoError(t, err)
+	for i := range entries {
+		require.NoError(t, w.Write(&entries[i]))
+	}
+	require.NoError(t, w.Close())
+	return &out
+}
+
+func inMemory(t *testing.T, cfg payq.Config) journaled {
+	q, err := payq.New(cfg)
+	require.NoError(t, err)
+	return adoptJournal(t, q, nil)
+}
+
+func TestAnImportAndItsGenerationSurviveEveryStop(t *testing.T) {
+	const generation = 1 << 62
+	afterEveryStop(t, func(t *testing.T) journaled {
+		q, now := openJournal(t, memfs.New(), payq.Config{}), time.Now()
+		require.NoError(t, errorOf(q.Import(t.Context(), exportOf(t, generation,
+			export.Entry{ID: "paid", State: export.Completed, Fingerprint: 1, Amount: 1, SubmittedAt: now, FinishedAt: now, Result: "ok"},
+			export.Entry{ID: "g/1", Group: "g", State: export.InFlight, Amount: 1, SubmittedAt: now, At: now, Deliveries: 2},
+			export.Entry{ID: "g/2", Group: "g", State: export.Blocked, Amount: 1, SubmittedAt: now}))))
+		return q
+	}, func(t *testing.T, fs *memfs.FS) {
+		q := openJournal(t, fs, payq.Config{})
+		assert.Equal(t, "ok", q.status("paid").Result)
+		m := q.complete("g/1")
+		assert.Equal(t, 3, m.Deliveries)
+		assert.Greater(t, m.Receipt.Generation(), uint64(generation))
+		assert.Equal(t, []string{"g/2"}, q.Drain())
+	})
+}
+
+func TestAnExportKeepsTheOrderOfPaymentsWithEqualTimes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		old := inMemory(t, payq.Config{Shards: 1})
+		var want []string
+		for _, delay := range []time.Duration{0, time.Minute} {
+			// Freed slots are reused, so the slab's order isn't that of the submits.
+			old.submit(fmt.Sprint(delay, "gone"))
+			old.MustSubmit(delayedJournalPayment(fmt.Sprint(delay, "first"), delay))
+			require.NoError(t, errorOf(old.Cancel(t.Context(), fmt.Sprint(delay, "gone"))))
+			old.MustSubmit(delayedJournalPayment(fmt.Sprint(delay, "second"), delay))
+			want = append(want, fmt.Sprint(delay, "first"), fmt.Sprint(delay, "second"))
+		}
+		var out bytes.Buffer
+		require.NoError(t, old.Export(t.Context(), &out))
+		q := inMemory(t, payq.Config{Shards: 1})
+		require.NoError(t, errorOf(q.Import(t.Context(), &out)))
+		time.Sleep(time.Minute)
+		assert.Equal(t, want, q.Drain())
+	})
+}
+
+func TestImportedIDsWithManyForgetTimesShareAFewAndAreNeverForgottenEarly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var entries []export.Entry
+		for i := range 5000 {
+			entries = append(entries, export.Entry{ID: fmt.Sprint(i), State: export.Completed, ForgetAt: time.Now().Add(time.Hour + time.Duration(i)*time.Second)})
+		}
+		q := inMemory(t, payq.Config{})
+		require.NoError(t, errorOf(q.Import(t.Context(), exportOf(t, 0, entries...))))
+		var out bytes.Buffer
+		require.NoError(t, q.Export(t.Context(), &out))
+		got, times := entriesOf(t, &out), map[time.Time]bool{}
+		require.Len(t, got, len(entries))
+		for _, e := range got {
+			var i int
+			require.NoError(t, errorOf(fmt.Sscan(e.ID, &i)))
+			want := entries[i].ForgetAt
+			require.WithinRange(t, e.ForgetAt, want, want.Add(time.Until(want)/16))
+			times[e.ForgetAt] = true
+		}
+		assert.Less(t, len(times), 128)
+	})
+}
