@@ -126,6 +126,8 @@ func oidOf(arg any) uint32 {
 		return pgtype.ByteaOID
 	case pgtype.Timestamptz:
 		return pgtype.TimestamptzOID
+	case []bool:
+		return pgtype.BoolArrayOID
 	case []int16:
 		return pgtype.Int2ArrayOID
 	case []int64:

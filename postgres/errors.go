@@ -23,6 +23,7 @@ const (
 	classInsufficientResources = "53" // a full disk, too many connections
 	classSystemError           = "58" // an I/O error, or a pooler that has lost its server
 	featureNotSupported        = "0A000"
+	uniqueViolation            = "23505"
 	readOnlySQLTransaction     = "25006"
 	noActiveSQLTransaction     = "25P01"
 	idleInTransactionTimeout   = "25P03"

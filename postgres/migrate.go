@@ -20,8 +20,10 @@ import (
 var migrations embed.FS
 
 const (
-	schemaVersion = 6      // the number of files
+	schemaVersion = 7      // the number of files
 	oldestServer  = 130000 // the first with pg_current_xact_id
+	// lockingVersion is the first migration that takes exclusive locks on tables in use.
+	lockingVersion = 6
 )
 
 // Migrate makes the schema, or brings it up to date, in one transaction. An empty
@@ -164,11 +166,17 @@ func (s schemaState) upgrade(ctx context.Context, tx pgx.Tx) error {
 	if _, err := tx.Exec(ctx, setUp); err != nil {
 		return fmt.Errorf("prepare schema %q: %w", s.name, err)
 	}
+	// Exclusive locks must not wait for this process. So the file that takes them, the
+	// later files and the COMMIT all go in one message.
+	var unsent string
 	return s.eachMissingMigration(func(script string) error {
-		// The last file takes exclusive locks, which must not wait for this process's COMMIT.
 		s.version++
-		if s.version == schemaVersion {
-			script += "\nCOMMIT AND CHAIN"
+		switch {
+		case s.version == schemaVersion:
+			script = unsent + script + "\nCOMMIT AND CHAIN"
+		case s.version >= lockingVersion:
+			unsent += script
+			return nil
 		}
 		_, err := tx.Exec(ctx, script)
 		return err
@@ -187,7 +195,7 @@ func (s schemaState) eachMissingMigration(run func(script string) error) error {
 			err = run(string(script))
 		}
 		if err != nil {
-			return fmt.Errorf("run %s in schema %q: %w", file, s.name, err)
+			return fmt.Errorf("migrate schema %q up to %s: %w", s.name, file, err)
 		}
 	}
 	return nil

@@ -778,7 +778,7 @@ BEGIN
             PERFORM set_config('lock_timeout', least(20 + 20 * _try, 500)::text, true);
             ALTER TABLE payq_ids ADD outcome payq_outcome;
             ALTER TABLE payq_payments ADD not_before timestamptz;
-            ALTER TABLE payq_queues ADD paused_until timestamptz;
+            ALTER TABLE payq_queues ADD paused_until timestamptz, ADD imported_at timestamptz;
             RETURN;
         EXCEPTION WHEN lock_not_available THEN
             PERFORM pg_sleep(0.1 + 0.02 * _try);

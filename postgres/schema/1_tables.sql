@@ -27,7 +27,8 @@ CREATE TABLE payq_versions (
 CREATE TABLE payq_queues (
     queue bigint PRIMARY KEY,
     name  text COLLATE "C" NOT NULL,
-    paused_until timestamptz -- no lease begins before this
+    paused_until timestamptz, -- no lease begins before this
+    imported_at  timestamptz  -- when an import last added payments
 );
 
 -- Numbers submits and deliveries. With a larger cache its values would not rise across sessions.

@@ -1,0 +1,218 @@
+-- The functions behind Export and Import.
+--
+-- An export is many short transactions, so that a slow client holds no lock and no
+-- snapshot. It notes which payments are unfinished at one moment, reads those in pages,
+-- and then reads the finished ids, leaving out any that it has already written.
+
+-- Returns a number above _least and above that of every submit and delivery so far. Later
+-- generations, of every queue in the schema, are higher still.
+--
+-- The sequence must never move back, but it can't be locked between the check and setval.
+-- So the new value leaves a margin that the calls in between can't use up, and an advisory
+-- lock keeps two imports apart.
+CREATE FUNCTION payq_next_generation(_least bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    _next bigint;
+BEGIN
+    PERFORM pg_advisory_xact_lock('payq_seq'::regclass::oid::integer, 0);
+    _next := nextval('payq_seq');
+    IF _next > _least THEN
+        RETURN _next;
+    ELSIF NOT has_sequence_privilege('payq_seq', 'UPDATE') THEN
+        RAISE insufficient_privilege
+        USING MESSAGE = format('an import needs GRANT UPDATE ON SEQUENCE %I.payq_seq TO %I', current_schema(), current_user);
+    END IF;
+    RETURN setval('payq_seq', _least + (1::bigint << 32));
+END $$;
+
+-- Returns the unfinished payments as of one snapshot. Those that aren't blocked come
+-- first, in the order of delivery, and then the blocked ones, in their groups' order.
+CREATE FUNCTION payq_export_order(_queue bigint) RETURNS TABLE (seq bigint, blocked boolean) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM payq_require_primary();
+    RETURN QUERY SELECT p.seq, p.phase = 'blocked' FROM payq_payments p WHERE p.queue = _queue
+    ORDER BY CASE WHEN p.phase <> 'blocked' THEN p.due_at END NULLS LAST, CASE WHEN p.phase <> 'blocked' THEN p.turn END, p.seq;
+END $$;
+
+-- Returns those of _seqs that are still unfinished, each with its position in the array.
+-- It stops early once their bodies and headers exceed _max_bytes.
+CREATE FUNCTION payq_export_payments(_queue bigint, _seqs bigint[], _max_bytes bigint)
+RETURNS TABLE (seq bigint, id text, amount bigint, currency text, grp text, priority smallint, delay_ns bigint,
+    body bytea, headers bytea, deliveries bigint,
+    n bigint, state text, last_attempt boolean, delivered boolean,
+    submitted_at timestamptz, due_at timestamptz, not_before timestamptz, reason bytea) LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+BEGIN
+    PERFORM payq_require_primary();
+    FOR seq, id, amount, currency, grp, priority, delay_ns, body, headers, deliveries,
+        n, state, last_attempt, delivered, submitted_at, due_at, not_before, reason
+    IN
+        SELECT p.seq, p.id, p.amount, p.currency, p.grp, p.priority, p.delay_ns, p.body, p.headers, p.deliveries,
+            wanted.n, payq_state(p.phase, p.due_at, _now), p.phase = 'last_lease', p.turn <> p.seq,
+            p.submitted_at, p.due_at, p.not_before, p.reason
+        FROM unnest(_seqs) WITH ORDINALITY wanted (seq, n),
+            LATERAL (SELECT * FROM payq_payments found WHERE found.queue = _queue AND found.seq = wanted.seq OFFSET 0) p
+    LOOP
+        RETURN NEXT;
+        _max_bytes := _max_bytes - octet_length(body) - octet_length(headers);
+        EXIT WHEN _max_bytes < 0;
+    END LOOP;
+END $$;
+
+-- Returns up to _limit finished ids that sort after _after and whose seq is below _below.
+-- It stops early once their results exceed _max_bytes.
+CREATE FUNCTION payq_export_ids(_queue bigint, _after text, _below bigint, _limit bigint, _max_bytes bigint)
+RETURNS TABLE (seq bigint, id text, fingerprint bigint, state text, forget_at timestamptz,
+    amount bigint, deliveries bigint, submitted_at timestamptz, finished_at timestamptz, currency text, grp text, result bytea)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+BEGIN
+    PERFORM payq_require_primary();
+    FOR seq, id, fingerprint, state, forget_at, amount, deliveries, submitted_at, finished_at, currency, grp, result IN
+        SELECT i.seq, i.id, i.fingerprint, CASE WHEN i.canceled THEN 'canceled' ELSE 'completed' END, i.forget_at,
+            (coalesce(i.outcome, ROW(0, 0, NULL, NULL, '', '', '')::payq_outcome)).*
+        FROM payq_ids i
+        WHERE i.queue = _queue AND i.id > _after AND i.seq < _below AND CASE
+            WHEN i.forget_at IS NOT NULL THEN i.forget_at > _now
+            -- Most ids are older than the oldest payment, and this saves looking for each one's.
+            WHEN i.seq < (SELECT p.seq FROM payq_payments p WHERE p.queue = _queue ORDER BY p.seq LIMIT 1) THEN true
+            ELSE (SELECT p.seq FROM payq_payments p WHERE p.queue = _queue AND p.seq = i.seq) IS NULL
+        END
+        ORDER BY i.id LIMIT _limit
+    LOOP
+        RETURN NEXT;
+        _max_bytes := _max_bytes - coalesce(octet_length(result), 0);
+        EXIT WHEN _max_bytes < 0;
+    END LOOP;
+END $$;
+
+-- Adds the lines of an export, whose ids must differ, and passes over those that are known.
+--
+-- _states holds ready, delayed, blocked, dead, completed or canceled. _times holds when a
+-- finished id is forgotten, or else what becomes due_at, where null means now. The arrays
+-- from _groups on may end with the last line that is unfinished or has a result.
+--
+-- If added is null it has added nothing, and the caller tries again: with the lines before
+-- number refused, if that is set. A line is refused if its id is known as another payment,
+-- or is finished in the export alone, and known_fingerprint is then set. It is also refused
+-- if it is dead and its group has other payments already. A fingerprint of 0 matches any.
+--
+-- A submit that claims one of the ids meanwhile causes a unique violation.
+CREATE FUNCTION payq_import(_queue bigint, _ids text[], _fingerprints bigint[], _states text[], _times timestamptz[],
+    _groups text[], _amounts bigint[], _currencies text[], _deliveries bigint[], _submitted_at timestamptz[],
+    _finished_at timestamptz[], _results bytea[],
+    _priorities smallint[], _delays_ns bigint[], _not_before timestamptz[], _delivered boolean[], _reasons bytea[],
+    _bodies bytea[], _headers bytea[],
+    OUT added bigint, OUT refused bigint, OUT known_fingerprint bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    _now        timestamptz := clock_timestamp();
+    _verdicts   text[]; -- for each line: payment or id if it is to be added as that, or else why it isn't
+    _overdue    tid[];
+    _new_groups tid[];
+    _seqs       bigint[]; -- null for a line that is passed over
+    _turns      bigint[]; -- null unless the payment has been delivered
+    _heads      bigint[];
+    _payments   bigint;
+BEGIN
+    _verdicts := ARRAY(
+        SELECT CASE
+            WHEN line.finished AND line.at <= _now THEN 'forgotten'
+            WHEN i.seq IS NULL THEN CASE WHEN line.finished THEN 'id' ELSE 'payment' END
+            WHEN i.forget_at <= _now THEN 'overdue'
+            WHEN nullif(i.fingerprint, 0) <> nullif(line.fingerprint, 0) THEN 'conflict'
+            WHEN line.finished AND (SELECT true FROM payq_payments WHERE queue = _queue AND seq = i.seq) THEN 'conflict'
+            ELSE 'known'
+        END
+        FROM (
+            SELECT *, state IN ('completed', 'canceled') AS finished
+            FROM unnest(_ids, _fingerprints, _states, _times) line (id, fingerprint, state, at)) line
+        LEFT JOIN LATERAL (
+            SELECT seq, fingerprint, forget_at FROM payq_ids WHERE queue = _queue AND id = line.id OFFSET 0) i ON true);
+    refused := array_position(_verdicts, 'conflict');
+    IF refused IS NOT NULL THEN
+        -- Both become null if the id has just been forgotten.
+        SELECT refused, fingerprint INTO refused, known_fingerprint FROM payq_ids WHERE queue = _queue AND id = _ids[refused];
+        RETURN;
+    ELSIF 'overdue' = ANY (_verdicts) THEN
+        -- The queue's own rows of these ids have passed their retention, and make way.
+        _overdue := ARRAY(
+            SELECT i.ctid FROM (
+                SELECT id COLLATE "C" FROM unnest(_ids, _verdicts) line (id, verdict) WHERE verdict = 'overdue' ORDER BY 1) line,
+            LATERAL (
+                SELECT ctid FROM payq_ids
+                WHERE queue = _queue AND id = line.id AND coalesce(forget_at, 'infinity') <= _now FOR UPDATE) i);
+        DELETE FROM payq_ids WHERE ctid = ANY (_overdue);
+        INSERT INTO payq_tallies (queue, finished) VALUES (_queue, -cardinality(_overdue));
+        RETURN;
+    END IF;
+
+    INSERT INTO payq_groups AS g (queue, grp)
+    SELECT DISTINCT _queue, grp COLLATE "C" FROM unnest(_groups, _verdicts) line (grp, verdict)
+    WHERE verdict = 'payment' AND grp <> '' ORDER BY 2
+    ON CONFLICT (queue, grp) DO UPDATE SET head = g.head;
+
+    SELECT array_agg(CASE WHEN verdict IN ('payment', 'id') THEN nextval('payq_seq') END),
+        array_agg(CASE WHEN verdict = 'payment' AND delivered THEN nextval('payq_seq') END)
+    INTO _seqs, _turns FROM unnest(_verdicts, _delivered) line (verdict, delivered);
+
+    WITH oldest AS MATERIALIZED (
+        SELECT g.ctid AS place, line.seq
+        FROM (
+            SELECT grp, min(seq) AS seq FROM unnest(_groups, _seqs, _verdicts) line (grp, seq, verdict)
+            WHERE verdict = 'payment' AND grp <> '' GROUP BY grp) line,
+            LATERAL (SELECT ctid, head FROM payq_groups WHERE queue = _queue AND grp = line.grp OFFSET 0) g
+        WHERE g.head IS NULL
+    ), begun AS (
+        UPDATE payq_groups g SET head = oldest.seq FROM oldest WHERE g.ctid = oldest.place RETURNING g.ctid, g.head
+    )
+    SELECT array_agg(ctid), array_agg(head) INTO _new_groups, _heads FROM begun;
+
+    SELECT min(n) INTO refused FROM unnest(_states, _groups, _seqs) WITH ORDINALITY line (state, grp, seq, n)
+    WHERE state = 'dead' AND grp <> '' AND seq IS NOT NULL AND seq NOT IN (SELECT unnest(_heads));
+    IF refused IS NOT NULL THEN
+        DELETE FROM payq_groups WHERE ctid = ANY (_new_groups);
+        RETURN;
+    END IF;
+
+    INSERT INTO payq_ids (queue, id, seq, fingerprint, canceled, forget_at, outcome)
+    SELECT _queue, id, seq, fingerprint, state = 'canceled', CASE WHEN verdict = 'id' THEN at END,
+        CASE WHEN verdict = 'id' AND finished_at IS NOT NULL THEN
+            ROW(amount, deliveries, submitted_at, finished_at, currency, grp, result)::payq_outcome END
+    FROM unnest(_ids, _seqs, _fingerprints, _states, _verdicts, _times,
+            _amounts, _deliveries, _submitted_at, _finished_at, _currencies, _groups, _results)
+        line (id, seq, fingerprint, state, verdict, at, amount, deliveries, submitted_at, finished_at, currency, grp, result)
+    WHERE seq IS NOT NULL ORDER BY id COLLATE "C";
+    GET DIAGNOSTICS added = ROW_COUNT;
+
+    _now := clock_timestamp();
+    INSERT INTO payq_payments (queue, seq, id, amount, currency, grp, priority, delay_ns, body, headers, not_before,
+        deliveries, submitted_at, reason, turn, phase, due_at)
+    SELECT _queue, seq, id, amount, currency, grp, priority, delay_ns, body, headers, not_before,
+        deliveries, submitted_at, reason, coalesce(turn, seq),
+        CASE WHEN behind THEN 'blocked' WHEN state = 'dead' THEN 'dead' ELSE 'waiting' END,
+        CASE
+            WHEN behind OR state = 'blocked' THEN greatest(_now, submitted_at + (delay_ns + 999) / 1000 * interval '1 microsecond', not_before)
+            WHEN state = 'ready' THEN least(at, _now)
+            ELSE coalesce(at, _now)
+        END
+    FROM (
+        SELECT *, grp <> '' AND seq NOT IN (SELECT unnest(_heads)) AS behind
+        FROM unnest(_verdicts, _states, _times, _turns, _seqs, _ids, _amounts, _currencies, _groups, _priorities, _delays_ns,
+                _bodies, _headers, _not_before, _deliveries, _submitted_at, _reasons)
+            line (verdict, state, at, turn, seq, id, amount, currency, grp, priority, delay_ns,
+                body, headers, not_before, deliveries, submitted_at, reason)
+        WHERE verdict = 'payment') line;
+    GET DIAGNOSTICS _payments = ROW_COUNT;
+
+    -- Written even when it is zero: the commit then waits for a synchronous standby, so
+    -- a line is never passed over on the word of an earlier import that the standby lacks.
+    INSERT INTO payq_tallies (queue, finished) VALUES (_queue, added - _payments);
+    IF _payments > 0 THEN
+        -- A ready payment keeps its waiting time, so its due_at can lie below the floors.
+        UPDATE payq_queues SET imported_at = clock_timestamp() WHERE queue = _queue;
+    END IF;
+END $$;
+
+SELECT payq_pin('payq_next_generation', 'payq_export_order', 'payq_export_payments', 'payq_export_ids', 'payq_import');

@@ -1,0 +1,174 @@
+package postgres
+
+import (
+	"context"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/export"
+	"github.com/payq/payq/internal/spec"
+)
+
+// Import adds the payments and finished ids of an export from any backend, as
+// [payq.Queue.Import] does, and returns how many it has committed, with an error too.
+// It passes over ids that the queue already knows as the same payment, so an import that
+// was interrupted can be repeated. Times are kept to the microsecond.
+//
+// It commits up to 5,000 lines at a time, and holds no connection or lock while it reads
+// from r. It raises the generations of every queue in the schema above the export's, for
+// which the role needs the UPDATE privilege on the sequence payq_seq.
+func (q *Queue) Import(ctx context.Context, r io.Reader) (added int, err error) {
+	if err := q.enter(ctx); err != nil {
+		return 0, err
+	}
+	in, err := export.NewReader(r)
+	if err != nil {
+		return 0, err
+	}
+	if err := q.db.run(ctx, call{"payq_next_generation", []any{int64(in.Generation)}, into(nil)}); err != nil {
+		return 0, err
+	}
+	var buffer []export.Entry
+	for err == nil {
+		buffer, err = readChunk(in, buffer[:0])
+		for rest := buffer; len(rest) > 0; {
+			chunk := upToRepeat(rest)
+			n, err := q.importChunk(ctx, chunk)
+			added, rest = added+n, rest[len(chunk):]
+			if err != nil {
+				return added, err
+			}
+		}
+	}
+	if err == io.EOF { //nolint:errorlint // a failed read can wrap io.EOF, and must not pass for the end
+		err = nil
+	}
+	return added, err
+}
+
+// readChunk appends entries to chunk until they are enough for one transaction, or there is an error.
+func readChunk(in *export.Reader, chunk []export.Entry) ([]export.Entry, error) {
+	for size := 0; len(chunk) < maxChunkItems && size < maxChunkBytes; {
+		e, err := in.Next()
+		if err != nil {
+			return chunk, err
+		}
+		e.EndLease(time.Time{}, payq.ReasonExpired) // the server's clock supplies the time
+		chunk = append(chunk, e)
+		size += len(e.Body) + len(e.Result)
+		for key, value := range e.Headers {
+			size += len(key) + len(value)
+		}
+	}
+	return chunk, nil
+}
+
+// upToRepeat returns the entries before the first that repeats an id. No queue exports an
+// id twice, but another program may have written the file.
+func upToRepeat(entries []export.Entry) []export.Entry {
+	seen := map[string]bool{}
+	for i := range entries {
+		if seen[entries[i].ID] {
+			return entries[:i]
+		}
+		seen[entries[i].ID] = true
+	}
+	return entries
+}
+
+// importChunk commits the entries up to the first that conflicts with the queue.
+func (q *Queue) importChunk(ctx context.Context, chunk []export.Entry) (int, error) {
+	var conflict error
+	for len(chunk) > 0 {
+		if err := q.enter(ctx); err != nil {
+			return 0, err
+		}
+		var added, refused, fingerprint pgtype.Int8
+		err := q.db.runBatch(ctx, call{"payq_import", importArgs(q.number, chunk), into(&added, &refused, &fingerprint)})
+		switch {
+		case sqlState(err) == uniqueViolation: // the next try finds the id that was claimed meanwhile
+		case err != nil:
+			return 0, err
+		case refused.Valid:
+			e := &chunk[refused.Int64-1]
+			cause := e.CheckBehind()
+			if fingerprint.Valid {
+				cause = e.CheckKnown(uint64(fingerprint.Int64), false)
+			}
+			if cause != nil { // nil if the id was forgotten and accepted again during the call
+				chunk, conflict = chunk[:refused.Int64-1], cause
+			}
+		case added.Valid:
+			if added.Int64 > 0 {
+				q.announcer.changed()
+			}
+			return int(added.Int64), conflict
+		}
+	}
+	return 0, conflict
+}
+
+// importArgs returns the arguments of payq_import.
+func importArgs(queue int64, chunk []export.Entry) []any {
+	detailed := chunk // most lines of a large export are ids without a result, which need only four columns
+	for i, e := range slices.Backward(chunk) {
+		if !e.Finished() || !e.FinishedAt.IsZero() {
+			break
+		}
+		detailed = chunk[:i]
+	}
+	type entry = *export.Entry
+	return []any{
+		queue,
+		column(chunk, func(e entry) string { return e.ID }),
+		column(chunk, fingerprintOf),
+		column(chunk, func(e entry) string { return e.State }),
+		column(chunk, timeOf),
+		column(detailed, func(e entry) string { return e.Group }),
+		column(detailed, func(e entry) int64 { return e.Amount }),
+		column(detailed, func(e entry) string { return e.Currency }),
+		column(detailed, func(e entry) int64 { return int64(e.Deliveries) }),
+		column(detailed, func(e entry) pgtype.Timestamptz { return optionalTime(e.SubmittedAt) }),
+		column(detailed, func(e entry) pgtype.Timestamptz { return optionalTime(e.FinishedAt) }),
+		column(detailed, func(e entry) []byte { return []byte(e.Result) }),
+		column(detailed, func(e entry) int16 { return int16(e.Priority) }),
+		column(detailed, func(e entry) int64 { return int64(e.Delay) }),
+		column(detailed, func(e entry) pgtype.Timestamptz { return optionalTime(e.NotBefore) }),
+		column(detailed, func(e entry) bool { return e.Delivered }),
+		column(detailed, func(e entry) []byte { return []byte(e.Reason) }),
+		column(detailed, func(e entry) []byte { return []byte(e.Body) }),
+		column(detailed, func(e entry) []byte { return encodeHeaders(e.Headers) }),
+	}
+}
+
+func column[T any](entries []export.Entry, field func(*export.Entry) T) []T {
+	values := make([]T, len(entries))
+	for i := range entries {
+		values[i] = field(&entries[i])
+	}
+	return values
+}
+
+func fingerprintOf(e *export.Entry) int64 {
+	if e.Finished() {
+		return int64(e.Fingerprint)
+	}
+	return int64(spec.Fingerprint(e.Amount, e.Currency, e.Group, string(e.Body)))
+}
+
+// timeOf returns an entry's element of payq_import's _times.
+func timeOf(e *export.Entry) pgtype.Timestamptz {
+	if e.Finished() {
+		return optionalTime(e.ForgetAt)
+	}
+	return optionalTime(e.At)
+}
+
+// optionalTime is NULL for the zero time, and for any earlier one, which the server might not hold.
+func optionalTime(t time.Time) pgtype.Timestamptz {
+	return pgtype.Timestamptz{Time: t.Truncate(time.Microsecond), Valid: t.After(time.Time{})}
+}
