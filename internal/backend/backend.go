@@ -5,6 +5,7 @@ package backend
 
 import (
 	"context"
+	"io"
 	"iter"
 	"time"
 
@@ -52,7 +53,7 @@ type Extended interface {
 }
 
 // Additions are the methods that came after the first release: results, waiting for
-// one payment, listing a group, and pausing.
+// one payment, listing a group, pausing, and moving a queue.
 type Additions interface {
 	AckResult(ctx context.Context, id string, r payq.Receipt, result string) error
 	Resolve(ctx context.Context, id, result string) error
@@ -60,4 +61,6 @@ type Additions interface {
 	ListGroup(ctx context.Context, group string) iter.Seq2[payq.Status, error]
 	Pause(ctx context.Context, d time.Duration) error
 	Resume(ctx context.Context) error
+	Export(ctx context.Context, w io.Writer) error
+	Import(ctx context.Context, r io.Reader) (added int, err error)
 }

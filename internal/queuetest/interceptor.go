@@ -2,6 +2,7 @@ package queuetest
 
 import (
 	"context"
+	"io"
 	"iter"
 	"time"
 
@@ -130,6 +131,16 @@ func (f Interceptor) Pause(ctx context.Context, d time.Duration) error {
 // Resume implements [backend.Queue].
 func (f Interceptor) Resume(ctx context.Context) error {
 	return f(ctx, "Resume", func(q backend.Queue) error { return q.Resume(ctx) })
+}
+
+// Export implements [backend.Queue].
+func (f Interceptor) Export(ctx context.Context, w io.Writer) error {
+	return f(ctx, "Export", func(q backend.Queue) error { return q.Export(ctx, w) })
+}
+
+// Import implements [backend.Queue].
+func (f Interceptor) Import(ctx context.Context, r io.Reader) (int, error) {
+	return interceptValue(ctx, f, "Import", func(q backend.Queue) (int, error) { return q.Import(ctx, r) })
 }
 
 // List implements [backend.Queue].

@@ -39,7 +39,7 @@ func newRestarting(e *env, q backend.Queue, cfg payq.Config) *restarting {
 
 func (r *restarting) intercept(_ context.Context, method string, call func(backend.Queue) error) error {
 	q := r.enter(method == "Close")
-	defer r.leave(!slices.Contains([]string{"Lookup", "List", "ListGroup", "Stats", "Wait", "WaitIdle", "Close"}, method))
+	defer r.leave(!slices.Contains([]string{"Lookup", "List", "ListGroup", "Stats", "Wait", "WaitIdle", "Export", "Close"}, method))
 	return call(q)
 }
 

@@ -1,12 +1,15 @@
 package queuetest
 
 import (
+	"bytes"
 	"context"
+	"io"
 	"slices"
 	"time"
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/backend"
+	"github.com/payq/payq/internal/export"
 )
 
 // A Verb is one way to call a queue, with its arguments taken from a message.
@@ -57,6 +60,7 @@ var verbTable = []struct {
 	{resolveVerb, takesOnlyID, payq.StateDead, payq.StateCompleted},
 	{cancelVerb, takesOnlyID, payq.StateBlocked, payq.StateCanceled},
 	{cancelGroupVerb, 0, payq.StateDead, payq.StateCanceled},
+	{importVerb, 0, 0, payq.StateReady},
 	{verb: pauseVerb},
 	{verb: resumeVerb},
 	{verb: waitVerb, traits: takesOnlyID},
@@ -65,6 +69,7 @@ var verbTable = []struct {
 	{verb: listVerb, traits: worksWhenClosed},
 	{verb: listGroupVerb, traits: worksWhenClosed},
 	{verb: statsVerb, traits: worksWhenClosed},
+	{verb: exportVerb, traits: worksWhenClosed},
 }
 
 var (
@@ -184,6 +189,11 @@ var (
 		return q.Resolve(ctx, m.ID, "paid after all")
 	}}
 	waitVerb = Verb{"Wait", allVerbs, func(ctx context.Context, q backend.Queue, m payq.Message) error { return errorOf(q.Wait(ctx, m.ID)) }}
+
+	exportVerb = Verb{"Export", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.Export(ctx, io.Discard) }}
+	importVerb = Verb{"Import", allVerbs, func(ctx context.Context, q backend.Queue, m payq.Message) error {
+		return errorOf(q.Import(ctx, bytes.NewReader(ExportOf(EntryOf(m.Payment, export.Ready)))))
+	}}
 
 	// The pause is short, so that a test can go on using the queue.
 	pauseVerb  = Verb{"Pause", allVerbs, func(ctx context.Context, q backend.Queue, _ payq.Message) error { return q.Pause(ctx, time.Second) }}

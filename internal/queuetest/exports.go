@@ -1,0 +1,215 @@
+package queuetest
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"io"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/export"
+	"github.com/payq/payq/internal/spec"
+)
+
+// This file has the tools for tests of Export and Import.
+
+// EntryOf returns the line of an export for a payment that was submitted, and reached the state, just now.
+func EntryOf(p payq.Payment, state string) export.Entry {
+	e := export.Entry{ID: p.ID, State: state}
+	if e.Finished() {
+		e.Fingerprint = spec.Fingerprint(p.Amount, p.Currency, p.Group, p.Body)
+		return e
+	}
+	e.Amount, e.Currency, e.Group, e.Body, e.Headers = p.Amount, p.Currency, p.Group, export.Bytes(p.Body), p.Headers
+	e.Priority, e.Delay, e.NotBefore, e.SubmittedAt = int8(p.Priority), p.Delay, p.NotBefore, time.Now()
+	if state != export.Blocked {
+		e.At = e.SubmittedAt
+	}
+	return e
+}
+
+// ExportOf returns an export with these lines.
+func ExportOf(entries ...export.Entry) []byte { return exportAbove(0, entries...) }
+
+func exportAbove(generation uint64, entries ...export.Entry) []byte {
+	var file bytes.Buffer
+	w, err := export.NewWriter(&file, generation)
+	for i := range entries {
+		err = cmp.Or(err, w.Write(&entries[i]))
+	}
+	if err = cmp.Or(err, w.Close()); err != nil {
+		panic(err) // a buffer never fails, so the test's own entries are at fault
+	}
+	return file.Bytes()
+}
+
+// ReadExport returns the lines of an export. It checks that the export is whole, that no id
+// comes twice, and that a payment is blocked if an earlier line has its group.
+func ReadExport(t testing.TB, file []byte) (entries []export.Entry) {
+	t.Helper()
+	r, err := export.NewReader(bytes.NewReader(file))
+	require.NoError(t, err)
+	seen, begun := map[string]bool{}, map[string]bool{}
+	for {
+		e, err := r.Next()
+		if errors.Is(err, io.EOF) {
+			return entries
+		}
+		require.NoError(t, err)
+		require.False(t, seen[e.ID], "%q comes twice", e.ID)
+		if !e.Finished() && e.Group != "" {
+			require.False(t, begun[e.Group] && e.State != export.Blocked, "%q is %s behind another of its group", e.ID, e.State)
+			begun[e.Group] = true
+		}
+		seen[e.ID], entries = true, append(entries, e)
+	}
+}
+
+// A WriterFunc is an [io.Writer] that calls a function.
+type WriterFunc func([]byte) (int, error)
+
+func (f WriterFunc) Write(b []byte) (int, error) { return f(b) }
+
+// MustExport returns the queue's export.
+func (q *Driver) MustExport() []byte {
+	q.T.Helper()
+	return q.MustExportBeside(func() {})
+}
+
+// MustExportBeside is MustExport, and calls meanwhile from within each of the export's writes.
+func (q *Driver) MustExportBeside(meanwhile func()) []byte {
+	q.T.Helper()
+	var file bytes.Buffer
+	require.NoError(q.T, q.Export(q.T.Context(), WriterFunc(func(b []byte) (int, error) {
+		meanwhile()
+		return file.Write(b)
+	})))
+	return file.Bytes()
+}
+
+// MustImport returns how many payments and ids it added.
+func (q *Driver) MustImport(file []byte) int {
+	q.T.Helper()
+	added, err := q.Import(q.T.Context(), bytes.NewReader(file))
+	require.NoError(q.T, err)
+	return added
+}
+
+// A Sample is a queue's payments in every state, as [Driver.FillEveryState] left them.
+type Sample struct {
+	payments []payq.Payment
+	statuses []payq.Status
+	leases   []payq.Message
+}
+
+// Len is the number of ids.
+func (s Sample) Len() int { return len(s.payments) }
+
+// FillEveryState gives an empty queue, whose MaxDeliveries must be 2 and whose leases must
+// be long, payments in every state that use every field.
+func (q *Driver) FillEveryState() (s Sample) {
+	q.T.Helper()
+	submit := func(group, id string, change ...func(*payq.Payment)) {
+		p := fullPayment(group, id)
+		for _, change := range change {
+			change(&p)
+		}
+		q.MustSubmit(p)
+		s.payments = append(s.payments, p)
+	}
+	deliver := func(id string) payq.Message {
+		submit(id, id)
+		return q.Take(id, payq.FromGroup(id))
+	}
+	notBefore := func(t time.Time) func(*payq.Payment) {
+		return func(p *payq.Payment) { p.NotBefore = t.Truncate(time.Microsecond) }
+	}
+	delay := func(p *payq.Payment) { p.Delay = long }
+
+	q.MustAck(deliver("completed"))
+	q.MustAckResult(deliver("with a result"), awkwardText)
+	q.MustAckResult(deliver("with an empty result"), "")
+	q.MustReject(deliver("resolved"), "unclear")
+	q.MustResolve("resolved", "paid")
+	submit("", "canceled")
+	q.MustCancel("canceled")
+
+	q.MustReject(deliver("dead"), "declined\x00 é")
+	q.MustNack(deliver("backing off"), long, "timeout")
+	q.MustPostpone(deliver("postponed"), 0)
+	s.leases = append(s.leases, deliver("in flight"))
+	q.MustNack(deliver("last attempt"), 0, "timeout")
+	s.leases = append(s.leases, q.Take("last attempt", payq.FromGroup("last attempt"), payq.WithOwner("worker")))
+
+	submit("", `"ready", {NULL} \ 支払い`, func(p *payq.Payment) { p.Priority = payq.PriorityHigh })
+	submit("", "bare", func(p *payq.Payment) { *p = Pay(p.ID) })
+	submit("", "overdue", notBefore(time.Date(1600, 1, 1, 0, 0, 0, 0, time.UTC)))
+	submit("", "scheduled", notBefore(time.Now().Add(long)))
+	submit("delayed", "delayed", delay)
+	for _, head := range []string{"dead", "in flight", "postponed", "delayed"} {
+		submit(head, "z behind "+head) // so that the order of the ids is not that of the group
+		submit(head, "a behind "+head, delay)
+	}
+	for _, p := range s.payments {
+		s.statuses = append(s.statuses, q.MustLookup(p.ID))
+	}
+	return s
+}
+
+// RequireImported checks a queue that holds only an import of the sample, however many
+// exports and imports lie between. It changes none of the payments.
+func (q *Driver) RequireImported(s Sample) {
+	q.T.Helper()
+	groups := map[string][]string{}
+	for i, want := range s.statuses {
+		got := q.MustLookup(want.ID)
+		if want.State == payq.StateInFlight {
+			want.State, want.Reason, want.Owner, want.VisibleAt = payq.StateReady, payq.ReasonExpired, "", time.Time{}
+			if want.Deliveries == 2 {
+				require.WithinRange(q.T, got.DiedAt, want.SubmittedAt.Add(-clockTolerance), time.Now().Add(clockTolerance))
+				want.State, want.DiedAt = payq.StateDead, got.DiedAt
+			}
+		}
+		RequireSameStatus(q.T, want, got)
+		if want.Group != "" && slices.Contains(unfinishedStates, want.State) {
+			groups[want.Group] = append(groups[want.Group], want.ID)
+		}
+		repeat := q.Submit(q.T.Context(), s.payments[i])
+		require.ErrorIs(q.T, repeat, payq.ErrDuplicate, want.ID)
+		require.Equal(q.T, want.State == payq.StateCanceled, errors.Is(repeat, payq.ErrCanceled), want.ID)
+		require.ErrorIs(q.T, q.Submit(q.T.Context(), withAmount(s.payments[i], 7)), payq.ErrConflict, want.ID)
+	}
+	for group, members := range groups {
+		require.Equal(q.T, members, ids(q.MustListGroup(group)))
+	}
+	for _, m := range s.leases {
+		require.ErrorIs(q.T, q.Ack(q.T.Context(), m.ID, m.Receipt), payq.ErrStaleReceipt)
+	}
+	stats := q.MustStats()
+	require.Equal(q.T, s.Len(), stats.Ready+stats.Delayed+stats.Blocked+stats.Dead+stats.Remembered)
+}
+
+// RequireLaterGenerations leases a payment of the sample again, and checks that its fencing token has risen.
+func (q *Driver) RequireLaterGenerations(s Sample) {
+	q.T.Helper()
+	before := s.leases[0]
+	m := q.Take(before.ID, payq.FromGroup(before.Group))
+	require.Greater(q.T, m.Receipt.Generation(), before.Receipt.Generation())
+	require.True(q.T, m.Redelivered)
+}
+
+// RequireSameStatus compares two statuses, with their times to the microsecond, which is what PostgreSQL keeps.
+func RequireSameStatus(t testing.TB, want, got payq.Status) {
+	t.Helper()
+	for _, s := range []*payq.Status{&want, &got} {
+		for _, at := range []*time.Time{&s.SubmittedAt, &s.VisibleAt, &s.DiedAt, &s.FinishedAt, &s.NotBefore} {
+			*at = at.Truncate(time.Microsecond).UTC()
+		}
+	}
+	require.Equal(t, want, got)
+}
