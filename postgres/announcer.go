@@ -54,9 +54,6 @@ func (a *announcer) changed() {
 	a.wake.send()
 }
 
-// committed is changed with the signature of watch, for code that takes either.
-func (a *announcer) committed(int64) { a.changed() }
-
 // watch announces a change once its transaction has ended.
 func (a *announcer) watch(xid int64) {
 	a.mu.Lock()

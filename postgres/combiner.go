@@ -6,11 +6,13 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/heartbeat"
 )
 
 const (
@@ -31,6 +33,8 @@ type combiner[K comparable, R any] struct {
 	urgent bool
 	// send serves the requests, and writes its answers into them.
 	send func(ctx context.Context, conn *pgx.Conn, key K, requests []R) error
+	// unwanted, unless nil, gets each answer whose caller has stopped waiting for it.
+	unwanted func(answer R)
 
 	mu      sync.Mutex
 	pending map[K][]*ticket[R] // a key is present while it has a round under way
@@ -41,6 +45,8 @@ type ticket[R any] struct {
 	request R
 	err     error
 	done    chan struct{}
+	// decided is set by whichever comes first: the round's answer, or the caller's giving up on it.
+	decided atomic.Bool
 }
 
 func (c *combiner[K, R]) init(q *Queue, send func(context.Context, *pgx.Conn, K, []R) error) {
@@ -66,18 +72,14 @@ func (c *combiner[K, R]) do(ctx context.Context, key K, request R) (answer R, er
 	case <-c.queue.goroutines.open.Done():
 		err = payq.ErrClosed
 	}
-	withdrawn := c.withdraw(key, t)
-	if withdrawn || (c.urgent && errors.Is(err, context.DeadlineExceeded)) {
+	if withdrawn := c.withdraw(key, t); withdrawn {
 		return answer, err
 	}
-	timer := time.NewTimer(grace)
-	defer timer.Stop()
-	select {
-	case <-t.done:
-		if t.err == nil {
-			return t.request, nil
-		}
-	case <-timer.C:
+	if !c.urgent || !errors.Is(err, context.DeadlineExceeded) {
+		heartbeat.Sleep(t.done, grace)
+	}
+	if answered := t.decided.Swap(true); answered && t.err == nil {
+		return t.request, nil
 	}
 	return answer, err
 }
@@ -163,6 +165,9 @@ func (c *combiner[K, R]) round(key K, served chan<- struct{}) {
 		t.err = err
 		if err == nil {
 			t.request = requests[i]
+		}
+		if callerLeft := t.decided.Swap(true); callerLeft && err == nil && c.unwanted != nil {
+			c.unwanted(t.request)
 		}
 		close(t.done)
 	}

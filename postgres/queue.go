@@ -34,7 +34,7 @@ type Queue struct {
 	number int64 // the queue's key in every table
 
 	submits   combiner[struct{}, submission]
-	acks      combiner[struct{}, acknowledgement]
+	acks      combiner[spec.Terms, acknowledgement] // by the terms of the receive that follows, if any
 	takes     combiner[spec.Terms, *payq.Message]
 	lookups   combiner[struct{}, statusRow]
 	outcomes  outcomePoller
@@ -42,7 +42,8 @@ type Queue struct {
 	announcer *announcer
 	scanStart scanStart
 	counters  counters
-	lostTakes sync.Map // the tokens, each a uuid.UUID, of receives whose outcome is unknown
+	sawRepeat atomic.Bool // the latest submit met an id that was known
+	lostTakes sync.Map    // the tokens, each a uuid.UUID, of receives whose outcome is unknown
 
 	goroutines *goroutines
 	closeOnce  sync.Once
@@ -86,7 +87,9 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 	q.submits.init(q, q.submitShared)
 	q.acks.init(q, q.ackShared)
 	q.acks.urgent = true
+	q.acks.unwanted = func(a acknowledgement) { q.giveBack(a.next) }
 	q.takes.init(q, q.takeShared)
+	q.takes.unwanted = q.giveBack
 	q.lookups.init(q, q.lookupShared)
 	q.watcher = newWatcher(q)
 	q.announcer = newAnnouncer(q)

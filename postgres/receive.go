@@ -104,6 +104,11 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 	if err := q.undoLostLeases(ctx, conn); err != nil {
 		return nil, err
 	}
+	return q.lease(ctx, conn, terms, limit, func(ctx context.Context, c call) error { return q.db.runOn(ctx, conn, c, waitUnlimited) })
+}
+
+// lease has exec make a call of payq_take_v6 on conn.
+func (q *Queue) lease(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limit int, exec executor) ([]payq.Message, error) {
 	// A generation alone could repeat after a restore.
 	token := uuid.New()
 	// The server reads its clock after this, so the deadline errs early.
@@ -118,7 +123,10 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 	)
 	columns := paymentColumns(&seq, &m.Payment, &m.Deliveries, &generation, &lapsed, &m.Redelivered, &m.SubmittedAt, (*storedTime)(&m.NotBefore))
 	args := []any{q.number, limit, terms.Group, micros(terms.Visibility), terms.Owner, q.cfg.MaxDeliveries, token[:], q.scanStart.use()}
-	err := q.db.runOn(ctx, conn, call{"payq_take_v6", args, func(row pgx.Row) error {
+	err := exec(ctx, call{"payq_take_v6", args, func(row pgx.Row) error {
+		if taken == nil {
+			taken = make([]payq.Message, 0, min(limit, maxRoundSize))
+		}
 		m = payq.Message{Deadline: deadline}
 		if err := row.Scan(columns...); err != nil {
 			return err
@@ -129,7 +137,7 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 			expired++
 		}
 		return nil
-	}}, waitUnlimited)
+	}})
 	if err != nil {
 		if conn.IsClosed() || ctx.Err() != nil { // so it may have committed
 			q.lostTakes.Store(token, true)
@@ -143,15 +151,29 @@ func (q *Queue) take(ctx context.Context, conn *pgx.Conn, terms spec.Terms, limi
 	return taken, nil
 }
 
-// undoLostLeases gives back what earlier receives leased without getting the answer. No
-// new receive starts until that has committed. Otherwise an outage in which commits go
-// unanswered, such as that of a synchronous standby, would use up a payment's deliveries.
-func (q *Queue) undoLostLeases(ctx context.Context, conn *pgx.Conn) error {
-	var tokens [][]byte
+// giveBack ends the lease of m, unless that is nil, whose receiver stopped waiting for it.
+// The delivery then doesn't count. If this fails, the lease expires.
+func (q *Queue) giveBack(m *payq.Message) {
+	if m != nil {
+		q.goroutines.start(func() {
+			_ = q.inBackground(func(ctx context.Context) error { return q.Postpone(ctx, m.ID, m.Receipt, 0) })
+		})
+	}
+}
+
+func (q *Queue) lostTokens() (tokens [][]byte) {
 	for key := range q.lostTakes.Range {
 		token := key.(uuid.UUID)
 		tokens = append(tokens, token[:])
 	}
+	return tokens
+}
+
+// undoLostLeases gives back what earlier receives leased without getting the answer. No
+// new receive starts until that has committed. Otherwise an outage in which commits go
+// unanswered, such as that of a synchronous standby, would use up a payment's deliveries.
+func (q *Queue) undoLostLeases(ctx context.Context, conn *pgx.Conn) error {
+	tokens := q.lostTokens()
 	if len(tokens) == 0 {
 		return nil
 	}

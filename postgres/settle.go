@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/payq/payq"
@@ -19,6 +18,10 @@ type acknowledgement struct {
 	receipt payq.Receipt
 	result  []byte // nil for a plain ack
 	answer  error  // ErrInvalid from the start, if the id is
+
+	// wantsNext, unless nil, reports whether the caller still wants another payment.
+	wantsNext func() bool
+	next      *payq.Message // that payment, if the ack's transaction leased one
 }
 
 func newAcknowledgement(id string, r payq.Receipt) acknowledgement {
@@ -53,20 +56,22 @@ func (q *Queue) AckResult(ctx context.Context, id string, r payq.Receipt, result
 }
 
 func (q *Queue) ackOne(ctx context.Context, a acknowledgement) error {
+	_, err := q.ackAndReceive(ctx, spec.Terms{}, a)
+	return err
+}
+
+// ackAndReceive is ackOne, which may also lease a payment on these terms if a wants one.
+func (q *Queue) ackAndReceive(ctx context.Context, terms spec.Terms, a acknowledgement) (*payq.Message, error) {
 	if err := cmp.Or(q.enter(ctx), a.answer); err != nil {
-		return err
+		return nil, err
 	}
-	if answered, err := q.acks.do(ctx, struct{}{}, a); !isLockTimeout(err) {
+	if answered, err := q.acks.do(ctx, terms, a); !isLockTimeout(err) {
 		q.db.pool.noteUrgentCall(err)
-		return cmp.Or(err, answered.answer)
+		return answered.next, cmp.Or(err, answered.answer)
 	}
 	items := []acknowledgement{a}
 	err := q.ack(ctx, q.db.run, items)
-	return cmp.Or(err, items[0].answer)
-}
-
-func (q *Queue) ackShared(ctx context.Context, conn *pgx.Conn, _ struct{}, items []acknowledgement) error {
-	return q.ack(ctx, q.db.sharing(conn), items)
+	return nil, cmp.Or(err, items[0].answer)
 }
 
 // AckBatch acks the messages as if one by one, and returns a [*payq.BatchError] if it

@@ -24,6 +24,14 @@ const (
 	maxSharedBody = 32 << 10
 )
 
+// A txOwner says whose transaction a submit runs in.
+type txOwner int
+
+const (
+	ownTx     txOwner = iota // the library's, which has committed when the executor returns
+	callersTx                // the caller's, which stays open
+)
+
 // A submission is a payment on its way in. It shares no memory that its caller can change.
 type submission struct {
 	payq.Payment // without its Headers
@@ -57,12 +65,12 @@ func (q *Queue) Submit(ctx context.Context, p payq.Payment) error {
 		}
 	}
 	items := []submission{s}
-	err := q.submit(ctx, q.db.run, q.announcer.committed, items, nil)
+	err := q.submit(ctx, q.db.run, ownTx, items, nil)
 	return cmp.Or(err, items[0].answer)
 }
 
 func (q *Queue) submitShared(ctx context.Context, conn *pgx.Conn, _ struct{}, items []submission) error {
-	return q.submit(ctx, q.db.sharing(conn), q.announcer.committed, items, nil)
+	return q.submit(ctx, q.db.sharing(conn), ownTx, items, nil)
 }
 
 // SubmitBatch submits the payments as if one by one, and returns a [*payq.BatchError]
@@ -70,10 +78,10 @@ func (q *Queue) submitShared(ctx context.Context, conn *pgx.Conn, _ struct{}, it
 // get [payq.ErrSkipped]. A large batch takes several transactions, so after an error of
 // the whole call some of it may have been accepted.
 func (q *Queue) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
-	return q.submitBatch(ctx, q.db.runBatch, q.announcer.committed, ps)
+	return q.submitBatch(ctx, q.db.runBatch, ownTx, ps)
 }
 
-func (q *Queue) submitBatch(ctx context.Context, exec executor, announce func(xid int64), ps []payq.Payment) error {
+func (q *Queue) submitBatch(ctx context.Context, exec executor, owner txOwner, ps []payq.Payment) error {
 	if err := cmp.Or(q.enter(ctx), spec.CheckBatch(len(ps))); err != nil {
 		return err
 	}
@@ -81,7 +89,7 @@ func (q *Queue) submitBatch(ctx context.Context, exec executor, announce func(xi
 	held := map[string]bool{}
 	for len(errs) < len(ps) {
 		items := nextChunk(ps[len(errs):])
-		if err := q.submit(ctx, exec, announce, items, held); err != nil {
+		if err := q.submit(ctx, exec, owner, items, held); err != nil {
 			return err
 		}
 		for i := range items {
@@ -107,7 +115,7 @@ func nextChunk(ps []payq.Payment) []submission {
 //
 // What to send depends on which ids are known, and only sending finds that out. So it
 // plans as if all were new, and plans again whenever the server has proved it wrong.
-func (q *Queue) submit(ctx context.Context, exec executor, announce func(xid int64), items []submission, held map[string]bool) error {
+func (q *Queue) submit(ctx context.Context, exec executor, owner txOwner, items []submission, held map[string]bool) error {
 	known := map[string]knownID{}
 	for {
 		p := makePlan(items, known, maps.Clone(held))
@@ -116,9 +124,12 @@ func (q *Queue) submit(ctx context.Context, exec executor, announce func(xid int
 		var fingerprints []int64
 		var xid pgtype.Int8
 		if len(p.send)+len(p.skipped) > 0 {
-			if err := exec(ctx, call{"payq_submit_v6", p.args(q.number), into(&accepted, &ids, &fingerprints, &xid, &canceled)}); err != nil {
+			// Repeats tend to come in runs, as when a file is submitted again.
+			args := p.args(q.number, owner == ownTx && !q.sawRepeat.Load())
+			if err := exec(ctx, call{"payq_submit_v6", args, into(&accepted, &ids, &fingerprints, &xid, &canceled)}); err != nil {
 				return err
 			}
+			q.sawRepeat.Store(len(ids) > 0)
 		}
 		for i, id := range ids {
 			known[id] = knownID{fingerprint: fingerprints[i]}
@@ -133,8 +144,10 @@ func (q *Queue) submit(ctx context.Context, exec executor, announce func(xid int
 			p = makePlan(items, known, maps.Clone(held))
 		}
 		maps.Copy(held, p.held)
-		if xid.Valid {
-			announce(xid.Int64)
+		if xid.Valid && owner == callersTx {
+			q.announcer.watch(xid.Int64)
+		} else if xid.Valid {
+			q.announcer.changed()
 		}
 		q.countSubmissions(items)
 		return nil
@@ -204,7 +217,7 @@ func makePlan(items []submission, known map[string]knownID, held map[string]bool
 }
 
 // args returns the arguments of payq_submit_v6.
-func (p *plan) args(queue int64) []any {
+func (p *plan) args(queue int64, expectNew bool) []any {
 	n := len(p.send)
 	ids, currencies, groups := make([]string, n), make([]string, n), make([]string, n)
 	fingerprints, amounts, delays := make([]int64, n), make([]int64, n), make([]int64, n)
@@ -219,5 +232,5 @@ func (p *plan) args(queue int64) []any {
 		fingerprints[i], amounts[i], delays[i] = s.fingerprint, s.Amount, int64(s.Delay)
 		priorities[i], bodies[i], headers[i] = int16(s.Priority), []byte(s.Body), s.headers
 	}
-	return []any{queue, ids, fingerprints, amounts, currencies, groups, priorities, delays, bodies, headers, p.skipped, p.linked, notBefore}
+	return []any{queue, ids, fingerprints, amounts, currencies, groups, priorities, delays, bodies, headers, p.skipped, p.linked, notBefore, expectNew}
 }

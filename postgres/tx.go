@@ -60,7 +60,7 @@ func (t Tx) Submit(ctx context.Context, p payq.Payment) error {
 	if err := cmp.Or(t.enter(ctx), items[0].invalid); err != nil {
 		return err
 	}
-	err := t.q.submit(ctx, t.exec, t.q.announcer.watch, items, nil)
+	err := t.q.submit(ctx, t.exec, callersTx, items, nil)
 	return cmp.Or(err, items[0].answer)
 }
 
@@ -71,7 +71,7 @@ func (t Tx) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
 	if err := t.enter(ctx); err != nil {
 		return err
 	}
-	return t.q.submitBatch(ctx, t.exec, t.q.announcer.watch, ps)
+	return t.q.submitBatch(ctx, t.exec, callersTx, ps)
 }
 
 // Ack is [Queue.Ack] inside the transaction: the payment is completed if and only if the

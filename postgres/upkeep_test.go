@@ -133,7 +133,7 @@ func TestPlansDoNotDependOnStatistics(t *testing.T) {
 			require.Equal(t, leases, q.MustStats().InFlight)
 		}
 		for name, pages := range map[string]int{
-			"submit":        s.pages("payq_submit_v6", p.args(q.number)...),
+			"submit":        s.pages("payq_submit_v6", p.args(q.number, true)...),
 			"take":          s.pagesOfTake(q, "", nil),
 			"take a group":  s.pagesOfTake(q, "p-009999", nil),
 			"ack":           s.pages("payq_ack", q.number, []string{m.ID}, []int64{seq}, []int64{generation}, [][]byte{token}, 1),

@@ -83,6 +83,12 @@ func (w *watcher) wait(ctx context.Context, group string) {
 	w.setWaiters(group, slices.DeleteFunc(w.waiting[group], func(c chan struct{}) bool { return c == woken }))
 }
 
+func (w *watcher) hasWaiters(group string) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return len(w.waiting[group]) > 0
+}
+
 // setWaiters replaces a group's waiters. The caller holds mu.
 func (w *watcher) setWaiters(group string, waiters []chan struct{}) {
 	if len(waiters) == 0 {

@@ -7,15 +7,18 @@ import (
 	"github.com/payq/payq/internal/heartbeat"
 )
 
-// awaitPayment waits for a payment and stores it in m. It reports false once the intake has ended.
-func (p *pool) awaitPayment(m *payq.Message) bool {
+// awaitPayment waits for a payment and stores it in s.message. It reports false once the intake has ended.
+func (s *slot) awaitPayment() bool {
+	p := s.pool
 	// The pool grows when its last idle slot gets a payment. A full pool stops
 	// counting idle slots, so that they don't contend for the counter.
 	growing := p.size.Load() < int64(p.cfg.Concurrency)
 	if growing {
 		p.waiting.Add(1)
 	}
-	if err := p.receive(m); err != nil {
+	if s.next != nil {
+		s.message, s.next = *s.next, nil
+	} else if err := p.receive(&s.message); err != nil {
 		if p.intake.Err() == nil {
 			p.stopWithError(err)
 		}

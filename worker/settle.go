@@ -49,7 +49,12 @@ func (p *pool) backoff(deliveries int) (delay time.Duration) {
 func (s *slot) settle(r *settlement, leaseEnd time.Time) {
 	p, m := s.pool, &s.message
 	ctx := s.firstTry.lasting(p.detached, heartbeat.TryTimeout(s.leaseLength, 1))
-	err := p.sendResult(ctx, m, r)
+	var err error
+	if p.ackAndReceive != nil && r.action == ActionAck {
+		s.next, err = p.ackAndReceive(ctx, p.intake, m, r.result)
+	} else {
+		err = p.sendResult(ctx, m, r)
+	}
 	if err == nil {
 		return
 	}

@@ -20,6 +20,7 @@ type slot struct {
 
 	// These belong to the slot's goroutine.
 	message     payq.Message
+	next        *payq.Message // leased along with message's ack, or nil
 	leaseLength time.Duration // of a renewal
 	lateInARow  int           // payments that arrived too late to start
 	firstTry    reusedTimeout
@@ -36,7 +37,7 @@ type slot struct {
 
 // serve is the slot's goroutine.
 func (s *slot) serve() {
-	for s.pool.awaitPayment(&s.message) {
+	for s.awaitPayment() {
 		s.handle()
 		s.message = payq.Message{} // an idle slot must not keep a Body alive
 	}

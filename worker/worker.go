@@ -25,6 +25,7 @@ import (
 	"time"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/ackreceive"
 	"github.com/payq/payq/internal/spec"
 )
 
@@ -84,12 +85,13 @@ func Run(ctx context.Context, q Queue, h Handler, cfg Config) error {
 // pool is the state of one Run: a set of slots, each a goroutine that receives,
 // handles and settles one payment after another.
 type pool struct {
-	queue       Queue
-	resultAcker resultAcker // queue, or nil if it has no AckResult
-	handler     Handler
-	cfg         Config
-	options     []payq.ReceiveOption
-	log         logger
+	queue         Queue
+	resultAcker   resultAcker     // queue, or nil if it has no AckResult
+	ackAndReceive ackreceive.Func // nil unless an ack can lease the slot's next payment
+	handler       Handler
+	cfg           Config
+	options       []payq.ReceiveOption
+	log           logger
 
 	// Three contexts with the caller's values, in the order in which they end.
 	intake         context.Context // ends when no more payments are to be taken
@@ -125,6 +127,9 @@ func newPool(ctx context.Context, q Queue, h Handler, cfg Config) *pool {
 	p.resultAcker, _ = q.(resultAcker)
 	if cfg.Visibility > 0 {
 		p.options = append(p.options, payq.WithVisibility(cfg.Visibility))
+	}
+	if cfg.Limiter == nil { // with one, each receive must wait for its permit
+		p.ackAndReceive = ackreceive.For(q, p.options)
 	}
 	p.log.ctx, p.log.out = p.detached, cfg.Logger.With("worker", cfg.Name)
 	p.intake, p.stopIntake = context.WithCancel(ctx)

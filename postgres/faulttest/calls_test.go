@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/ackreceive"
 	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/postgres"
 	"github.com/payq/payq/worker"
@@ -49,6 +50,7 @@ func everyCall() []call {
 		call{name: "SubmitTx", run: submitInTransaction, callersTransaction: true},
 		call{name: "AckTx", from: payq.StateInFlight, run: ackInTransaction, callersTransaction: true},
 		call{name: "Transactional", from: payq.StateInFlight, run: handleInTransaction},
+		call{name: "AckAndReceive", from: payq.StateInFlight, run: ackAndReceive, sends: "payq_ack_and_take"},
 		call{name: "WaitingReceive", run: receiveAfterWaiting},
 		call{name: "Upkeep", prepare: leaveWorkForUpkeep, run: awaitUpkeep, sends: "payq_tidy", slow: true},
 	)
@@ -92,6 +94,12 @@ func handleInTransaction(ctx context.Context, s *scene) error {
 		return err
 	}
 	return nil
+}
+
+// ackAndReceive is the call with which a worker acks.
+func ackAndReceive(ctx context.Context, s *scene) error {
+	_, err := ackreceive.For(s.victim, nil)(ctx, ctx, &s.target, nil)
+	return err
 }
 
 // receiveAfterWaiting covers the listening connection and its wake-up too.

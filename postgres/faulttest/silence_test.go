@@ -129,7 +129,7 @@ func (at site) freeze(t *testing.T, c call, direction pgtest.Direction, n int, r
 // requireEachEndedOnce compares the ledger with the queue, given what the victim's call returned.
 func (s *scene) requireEachEndedOnce(c call, result error) {
 	q, ledger := queuetest.Drive(s.t, s.healthy), s.ledger()
-	plainAck := slices.Contains([]string{"Ack", "AckBatch", "AckResult", "Resolve"}, c.name) // these write no ledger row
+	plainAck := slices.Contains([]string{"Ack", "AckAndReceive", "AckBatch", "AckResult", "Resolve"}, c.name) // these write no ledger row
 	ackMayHaveWorked := plainAck && !errors.Is(result, payq.ErrStaleReceipt) && !errors.Is(result, payq.ErrWrongState)
 	var want []string
 	for _, p := range []payq.Payment{target, follower, lapsed, bystander} {

@@ -159,7 +159,7 @@ END $$;
 
 CREATE FUNCTION payq_submit_v6(_queue bigint, _ids text[], _fingerprints bigint[], _amounts bigint[],
     _currencies text[], _groups text[], _priorities smallint[], _delays_ns bigint[], _bodies bytea[],
-    _headers bytea[], _skipped text[], _linked boolean, _not_before timestamptz[],
+    _headers bytea[], _skipped text[], _linked boolean, _not_before timestamptz[], _expect_new boolean,
     OUT accepted boolean, OUT known_ids text[], OUT known_fingerprints bigint[], OUT xid bigint, OUT canceled_ids text[])
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -179,15 +179,23 @@ BEGIN
         SELECT count(*) INTO _new_groups FROM locked WHERE head IS NULL;
     END IF;
 
-    WITH item AS MATERIALIZED (
-        SELECT id, fingerprint, nextval('payq_seq') AS seq FROM unnest(_ids, _fingerprints) item (id, fingerprint)
-    ), claimed AS (
+    _seqs := ARRAY(SELECT nextval('payq_seq') FROM generate_series(1, cardinality(_ids)));
+    -- ON CONFLICT searches the index twice for each id, and writes one more WAL record.
+    IF _expect_new THEN
+        BEGIN
+            INSERT INTO payq_ids (queue, id, seq, fingerprint)
+            SELECT _queue, unnest(_ids) COLLATE "C", unnest(_seqs), unnest(_fingerprints) ORDER BY 2;
+            GET DIAGNOSTICS _claimed = ROW_COUNT;
+        EXCEPTION WHEN unique_violation THEN
+            NULL;
+        END;
+    END IF;
+    IF _claimed IS NULL THEN
         INSERT INTO payq_ids (queue, id, seq, fingerprint)
-        SELECT _queue, id, seq, fingerprint FROM item ORDER BY id COLLATE "C"
-        ON CONFLICT DO NOTHING
-        RETURNING 1
-    )
-    SELECT ARRAY(SELECT seq FROM item), count(*) INTO _seqs, _claimed FROM claimed;
+        SELECT _queue, unnest(_ids) COLLATE "C", unnest(_seqs), unnest(_fingerprints) ORDER BY 2
+        ON CONFLICT DO NOTHING;
+        GET DIAGNOSTICS _claimed = ROW_COUNT;
+    END IF;
 
     accepted := true;
     IF _claimed < cardinality(_ids) OR cardinality(_skipped) > 0 THEN
@@ -217,7 +225,8 @@ BEGIN
         turn, submitted_at, due_at, phase)
     SELECT _queue, item.*, seq, _now, greatest(_now + (delay_ns + 999) / 1000 * interval '1 microsecond', not_before),
         CASE WHEN grp = '' OR seq IN (SELECT unnest(_heads)) THEN 'waiting' ELSE 'blocked' END
-    FROM unnest(_seqs, _ids, _amounts, _currencies, _groups, _priorities, _delays_ns, _bodies, _headers, _not_before)
+    FROM (SELECT unnest(_seqs), unnest(_ids), unnest(_amounts), unnest(_currencies), unnest(_groups), unnest(_priorities),
+            unnest(_delays_ns), unnest(_bodies), unnest(_headers), unnest(_not_before))
         item (seq, id, amount, currency, grp, priority, delay_ns, body, headers, not_before)
     WHERE seq IS NOT NULL;
     IF FOUND AND (_heads IS NOT NULL OR '' = ANY (_groups)) THEN
@@ -231,6 +240,15 @@ BEGIN
 EXCEPTION WHEN lock_not_available THEN
     NULL;
 END $$;
+
+CREATE FUNCTION payq_floors_in_force(_paused_until timestamptz, _imported_at timestamptz, _floors timestamptz[], _now timestamptz) RETURNS timestamptz[]
+LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN _paused_until > _now THEN '{infinity, infinity, infinity}'
+        WHEN _imported_at > _now - interval '30 s' THEN NULL
+        ELSE _floors
+    END
+$$;
 
 CREATE FUNCTION payq_take_v6(_queue bigint, _limit bigint, _group text, _lease_us bigint, _owner text,
     _max_deliveries bigint, _token bytea, _floors timestamptz[])
@@ -250,13 +268,14 @@ BEGIN
         -- Rows are locked as the outer LIMIT asks for them, and this statement runs once.
         SELECT array_agg(due.ctid), array_agg(due.lapsed), array_agg(due.seen) INTO _places, _lapsed, _seen
         FROM (
-            SELECT due.* FROM generate_series(1, -1, -1) lane, LATERAL (
+            SELECT due.* FROM (VALUES (1), (0), (-1)) lanes (lane), LATERAL (
                 SELECT p.ctid, p.token IS NOT NULL AS lapsed, p.turn <> p.seq AS seen FROM payq_payments p
-                WHERE p.queue = _queue AND p.priority = lane AND p.phase IN ('waiting', 'leased')
-                    AND p.due_at BETWEEN coalesce(_floors[lane + 2], '-infinity') AND _now
+                WHERE p.queue = _queue AND p.priority = lane AND p.phase IN ('waiting', 'leased') AND p.due_at <= _now
+                    AND p.due_at >= coalesce(
+                        (SELECT payq_floors_in_force(paused_until, imported_at, _floors, _now) FROM payq_queues WHERE queue = _queue)[lane + 2],
+                        '-infinity')
                 ORDER BY p.due_at, p.turn LIMIT _limit FOR UPDATE SKIP LOCKED) due
-            LIMIT _limit) due
-        WHERE NOT EXISTS (SELECT FROM payq_queues WHERE queue = _queue AND paused_until > _now);
+            LIMIT _limit) due;
     ELSE
         -- The CASE keeps the planner from payq_payments_due.
         SELECT ARRAY[p.ctid], ARRAY[p.token IS NOT NULL], ARRAY[p.turn <> p.seq] INTO _places, _lapsed, _seen
@@ -277,7 +296,7 @@ BEGIN
         due_at = _now + _lease_us * interval '1 microsecond',
         deliveries = p.deliveries + 1, turn = nextval('payq_seq'), token = _token, owner = _owner,
         reason = CASE WHEN due.lapsed THEN 'lease expired' ELSE p.reason END
-    FROM unnest(_places, _lapsed, _seen) due (place, lapsed, seen) WHERE p.ctid = due.place
+    FROM (SELECT unnest(_places), unnest(_lapsed), unnest(_seen)) due (place, lapsed, seen) WHERE p.ctid = due.place
     RETURNING p.seq, p.id, p.amount, p.currency, p.grp, p.priority, p.delay_ns, p.body, p.headers, p.deliveries,
         p.turn, due.lapsed, due.seen, p.submitted_at, p.not_before;
 END $$;
@@ -336,7 +355,8 @@ BEGIN
     INTO acked, _places, _groups
     FROM (
         SELECT DISTINCT ON (r.seq) r.n, p.*
-        FROM unnest(_ids, _seqs, _generations, _tokens) WITH ORDINALITY r (id, seq, generation, token, n), LATERAL (
+        FROM (SELECT unnest(_ids), unnest(_seqs), unnest(_generations), unnest(_tokens), generate_series(1, cardinality(_ids)))
+            r (id, seq, generation, token, n), LATERAL (
             SELECT ctid, grp FROM payq_payments
             WHERE queue = _queue AND seq = r.seq AND id = r.id AND turn = r.generation AND token = r.token AND due_at > _now
             OFFSET 0) p
@@ -347,7 +367,7 @@ BEGIN
     IF acked IS NOT NULL AND _groups IS NULL AND _retention_us = 0 THEN
         BEGIN
             WITH gone AS (
-                DELETE FROM payq_payments p USING unnest(acked, _places) item (n, place) WHERE p.ctid = item.place
+                DELETE FROM payq_payments p USING (SELECT unnest(acked), unnest(_places)) item (n, place) WHERE p.ctid = item.place
                 RETURNING p.turn = _generations[item.n] AND p.token IS NOT NULL AND p.due_at > clock_timestamp() AS live
             )
             INSERT INTO payq_tallies (queue, finished) SELECT _queue, count(*) FROM gone WHERE live
@@ -403,6 +423,25 @@ BEGIN
         SELECT _outcomes[n] AS kept, (SELECT ctid FROM payq_ids WHERE queue = _queue AND id = _ids[n]) AS place
         FROM unnest(acked) n WHERE _results[n] IS NOT NULL OFFSET 0) item
     WHERE i.ctid = item.place;
+END $$;
+
+CREATE FUNCTION payq_ack_and_take(_queue bigint, _ids text[], _seqs bigint[], _generations bigint[], _tokens bytea[],
+    _retention_us bigint, _results bytea[],
+    _limit bigint, _group text, _lease_us bigint, _owner text, _max_deliveries bigint, _token bytea, _floors timestamptz[])
+RETURNS TABLE (acked bigint[], advanced boolean,
+    seq bigint, id text, amount bigint, currency text, grp text, priority smallint, delay_ns bigint,
+    body bytea, headers bytea, deliveries bigint,
+    generation bigint, lapsed boolean, redelivered boolean, submitted_at timestamptz, not_before timestamptz)
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF _results IS NULL THEN
+        SELECT * INTO acked, advanced FROM payq_ack(_queue, _ids, _seqs, _generations, _tokens, _retention_us);
+    ELSE
+        SELECT * INTO acked, advanced FROM payq_ack_results(_queue, _ids, _seqs, _generations, _tokens, _retention_us, _results);
+    END IF;
+    RETURN NEXT;
+    RETURN QUERY SELECT NULL::bigint[], NULL::boolean, *
+    FROM payq_take_v6(_queue, _limit, _group, _lease_us, _owner, _max_deliveries, _token, _floors);
 END $$;
 
 CREATE FUNCTION payq_ack_one(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
@@ -614,9 +653,11 @@ RETURNS TABLE (grp text, ready bigint, next_us bigint) LANGUAGE plpgsql AS $$
 DECLARE
     _now     timestamptz := clock_timestamp();
     _horizon timestamptz := _now + _horizon_us * interval '1 microsecond';
-    _resumes timestamptz := (SELECT paused_until FROM payq_queues WHERE queue = _queue);
+    _resumes timestamptz;
 BEGIN
     PERFORM payq_require_primary();
+    SELECT paused_until, payq_floors_in_force(paused_until, imported_at, _floors, _now) INTO _resumes, _floors
+    FROM payq_queues WHERE queue = _queue;
     IF _resumes > _now THEN
         RETURN QUERY SELECT '', 0::bigint, (extract(epoch FROM least(_resumes, _horizon) - _now) * 1000000)::bigint;
         RETURN;
@@ -737,7 +778,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     SELECT s.accepted, s.known_ids, s.known_fingerprints, s.xid INTO accepted, known_ids, known_fingerprints, xid
     FROM payq_submit_v6(_queue, _ids, _fingerprints, _amounts, _currencies, _groups, _priorities, _delays_ns, _bodies,
-        _headers, _skipped, _linked, NULL) s;
+        _headers, _skipped, _linked, NULL, false) s;
 END $$;
 
 CREATE OR REPLACE FUNCTION payq_take(_queue bigint, _limit bigint, _group text, _lease_us bigint, _owner text,
@@ -760,10 +801,10 @@ END $$;
 
 SELECT payq_pin('payq_open', 'payq_lookup_v6', 'payq_lookup_many', 'payq_ended', 'payq_last_seq', 'payq_list_v6',
     'payq_list_group', 'payq_stats', 'payq_stats_v6', 'payq_is_idle', 'payq_submit_v6', 'payq_take_v6',
-    'payq_undo_leases', 'payq_expire', 'payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_tx_v6', 'payq_settle',
-    'payq_redrive_v6', 'payq_resolve', 'payq_cancel_v6', 'payq_cancel_group', 'payq_pause', 'payq_outlook',
-    'payq_announce', 'payq_floors', 'payq_tidy', 'payq_lookup', 'payq_list', 'payq_redrive', 'payq_cancel',
-    'payq_submit', 'payq_take', 'payq_ack_tx');
+    'payq_undo_leases', 'payq_expire', 'payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_and_take',
+    'payq_ack_tx_v6', 'payq_settle', 'payq_redrive_v6', 'payq_resolve', 'payq_cancel_v6', 'payq_cancel_group',
+    'payq_pause', 'payq_outlook', 'payq_announce', 'payq_floors', 'payq_tidy', 'payq_lookup', 'payq_list',
+    'payq_redrive', 'payq_cancel', 'payq_submit', 'payq_take', 'payq_ack_tx');
 
 INSERT INTO payq_versions VALUES (6, 5);
 

@@ -8,10 +8,13 @@
 -- when an id has just been forgotten, or after a conflict if the items are _linked,
 -- so that one's answer bears on another's.
 --
+-- _expect_new changes only the cost: new ids are then cheaper, and a repeat is dearer. It
+-- takes a subtransaction, so it is not for a caller's transaction, which may make many calls.
+--
 -- xid is the transaction's id, if a receiver may have something new to wait for.
 CREATE FUNCTION payq_submit_v6(_queue bigint, _ids text[], _fingerprints bigint[], _amounts bigint[],
     _currencies text[], _groups text[], _priorities smallint[], _delays_ns bigint[], _bodies bytea[],
-    _headers bytea[], _skipped text[], _linked boolean, _not_before timestamptz[],
+    _headers bytea[], _skipped text[], _linked boolean, _not_before timestamptz[], _expect_new boolean,
     OUT accepted boolean, OUT known_ids text[], OUT known_fingerprints bigint[], OUT xid bigint, OUT canceled_ids text[])
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -31,15 +34,23 @@ BEGIN
         SELECT count(*) INTO _new_groups FROM locked WHERE head IS NULL;
     END IF;
 
-    WITH item AS MATERIALIZED (
-        SELECT id, fingerprint, nextval('payq_seq') AS seq FROM unnest(_ids, _fingerprints) item (id, fingerprint)
-    ), claimed AS (
+    _seqs := ARRAY(SELECT nextval('payq_seq') FROM generate_series(1, cardinality(_ids)));
+    -- ON CONFLICT searches the index twice for each id, and writes one more WAL record.
+    IF _expect_new THEN
+        BEGIN
+            INSERT INTO payq_ids (queue, id, seq, fingerprint)
+            SELECT _queue, unnest(_ids) COLLATE "C", unnest(_seqs), unnest(_fingerprints) ORDER BY 2;
+            GET DIAGNOSTICS _claimed = ROW_COUNT;
+        EXCEPTION WHEN unique_violation THEN
+            NULL;
+        END;
+    END IF;
+    IF _claimed IS NULL THEN
         INSERT INTO payq_ids (queue, id, seq, fingerprint)
-        SELECT _queue, id, seq, fingerprint FROM item ORDER BY id COLLATE "C"
-        ON CONFLICT DO NOTHING
-        RETURNING 1
-    )
-    SELECT ARRAY(SELECT seq FROM item), count(*) INTO _seqs, _claimed FROM claimed;
+        SELECT _queue, unnest(_ids) COLLATE "C", unnest(_seqs), unnest(_fingerprints) ORDER BY 2
+        ON CONFLICT DO NOTHING;
+        GET DIAGNOSTICS _claimed = ROW_COUNT;
+    END IF;
 
     accepted := true;
     IF _claimed < cardinality(_ids) OR cardinality(_skipped) > 0 THEN
@@ -69,7 +80,8 @@ BEGIN
         turn, submitted_at, due_at, phase)
     SELECT _queue, item.*, seq, _now, greatest(_now + (delay_ns + 999) / 1000 * interval '1 microsecond', not_before),
         CASE WHEN grp = '' OR seq IN (SELECT unnest(_heads)) THEN 'waiting' ELSE 'blocked' END
-    FROM unnest(_seqs, _ids, _amounts, _currencies, _groups, _priorities, _delays_ns, _bodies, _headers, _not_before)
+    FROM (SELECT unnest(_seqs), unnest(_ids), unnest(_amounts), unnest(_currencies), unnest(_groups), unnest(_priorities),
+            unnest(_delays_ns), unnest(_bodies), unnest(_headers), unnest(_not_before))
         item (seq, id, amount, currency, grp, priority, delay_ns, body, headers, not_before)
     WHERE seq IS NOT NULL;
     IF FOUND AND (_heads IS NOT NULL OR '' = ANY (_groups)) THEN

@@ -16,6 +16,17 @@ EXCEPTION WHEN lock_not_available THEN
     NULL;
 END $$;
 
+-- The floors from which a search for ready payments starts: see payq_floors. During a pause they
+-- are above every payment. An import adds payments below the floors, so for a while there are none.
+CREATE FUNCTION payq_floors_in_force(_paused_until timestamptz, _imported_at timestamptz, _floors timestamptz[], _now timestamptz) RETURNS timestamptz[]
+LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN _paused_until > _now THEN '{infinity, infinity, infinity}'
+        WHEN _imported_at > _now - interval '30 s' THEN NULL
+        ELSE _floors
+    END
+$$;
+
 -- Leases up to _limit ready payments, or the head of _group. It never waits for a
 -- row: only heads are due, so one that it skips lets no successor out. The order
 -- of delivery is that of the generations. For _floors see payq_floors.
@@ -37,13 +48,14 @@ BEGIN
         -- Rows are locked as the outer LIMIT asks for them, and this statement runs once.
         SELECT array_agg(due.ctid), array_agg(due.lapsed), array_agg(due.seen) INTO _places, _lapsed, _seen
         FROM (
-            SELECT due.* FROM generate_series(1, -1, -1) lane, LATERAL (
+            SELECT due.* FROM (VALUES (1), (0), (-1)) lanes (lane), LATERAL (
                 SELECT p.ctid, p.token IS NOT NULL AS lapsed, p.turn <> p.seq AS seen FROM payq_payments p
-                WHERE p.queue = _queue AND p.priority = lane AND p.phase IN ('waiting', 'leased')
-                    AND p.due_at BETWEEN coalesce(_floors[lane + 2], '-infinity') AND _now
+                WHERE p.queue = _queue AND p.priority = lane AND p.phase IN ('waiting', 'leased') AND p.due_at <= _now
+                    AND p.due_at >= coalesce(
+                        (SELECT payq_floors_in_force(paused_until, imported_at, _floors, _now) FROM payq_queues WHERE queue = _queue)[lane + 2],
+                        '-infinity')
                 ORDER BY p.due_at, p.turn LIMIT _limit FOR UPDATE SKIP LOCKED) due
-            LIMIT _limit) due
-        WHERE NOT EXISTS (SELECT FROM payq_queues WHERE queue = _queue AND paused_until > _now);
+            LIMIT _limit) due;
     ELSE
         -- The CASE keeps the planner from payq_payments_due.
         SELECT ARRAY[p.ctid], ARRAY[p.token IS NOT NULL], ARRAY[p.turn <> p.seq] INTO _places, _lapsed, _seen
@@ -64,7 +76,7 @@ BEGIN
         due_at = _now + _lease_us * interval '1 microsecond',
         deliveries = p.deliveries + 1, turn = nextval('payq_seq'), token = _token, owner = _owner,
         reason = CASE WHEN due.lapsed THEN 'lease expired' ELSE p.reason END
-    FROM unnest(_places, _lapsed, _seen) due (place, lapsed, seen) WHERE p.ctid = due.place
+    FROM (SELECT unnest(_places), unnest(_lapsed), unnest(_seen)) due (place, lapsed, seen) WHERE p.ctid = due.place
     RETURNING p.seq, p.id, p.amount, p.currency, p.grp, p.priority, p.delay_ns, p.body, p.headers, p.deliveries,
         p.turn, due.lapsed, due.seen, p.submitted_at, p.not_before;
 END $$;

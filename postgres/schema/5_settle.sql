@@ -53,7 +53,8 @@ BEGIN
     INTO acked, _places, _groups
     FROM (
         SELECT DISTINCT ON (r.seq) r.n, p.*
-        FROM unnest(_ids, _seqs, _generations, _tokens) WITH ORDINALITY r (id, seq, generation, token, n), LATERAL (
+        FROM (SELECT unnest(_ids), unnest(_seqs), unnest(_generations), unnest(_tokens), generate_series(1, cardinality(_ids)))
+            r (id, seq, generation, token, n), LATERAL (
             SELECT ctid, grp FROM payq_payments
             WHERE queue = _queue AND seq = r.seq AND id = r.id AND turn = r.generation AND token = r.token AND due_at > _now
             OFFSET 0) p
@@ -64,7 +65,7 @@ BEGIN
     IF acked IS NOT NULL AND _groups IS NULL AND _retention_us = 0 THEN
         BEGIN
             WITH gone AS (
-                DELETE FROM payq_payments p USING unnest(acked, _places) item (n, place) WHERE p.ctid = item.place
+                DELETE FROM payq_payments p USING (SELECT unnest(acked), unnest(_places)) item (n, place) WHERE p.ctid = item.place
                 RETURNING p.turn = _generations[item.n] AND p.token IS NOT NULL AND p.due_at > clock_timestamp() AS live
             )
             INSERT INTO payq_tallies (queue, finished) SELECT _queue, count(*) FROM gone WHERE live
@@ -122,6 +123,27 @@ BEGIN
         SELECT _outcomes[n] AS kept, (SELECT ctid FROM payq_ids WHERE queue = _queue AND id = _ids[n]) AS place
         FROM unnest(acked) n WHERE _results[n] IS NOT NULL OFFSET 0) item
     WHERE i.ctid = item.place;
+END $$;
+
+-- An ack and then a receive, for a worker whose handlers are ready for more. _results may be null.
+-- The first row has the ack's answer, and each of the others a payment from payq_take_v6.
+CREATE FUNCTION payq_ack_and_take(_queue bigint, _ids text[], _seqs bigint[], _generations bigint[], _tokens bytea[],
+    _retention_us bigint, _results bytea[],
+    _limit bigint, _group text, _lease_us bigint, _owner text, _max_deliveries bigint, _token bytea, _floors timestamptz[])
+RETURNS TABLE (acked bigint[], advanced boolean,
+    seq bigint, id text, amount bigint, currency text, grp text, priority smallint, delay_ns bigint,
+    body bytea, headers bytea, deliveries bigint,
+    generation bigint, lapsed boolean, redelivered boolean, submitted_at timestamptz, not_before timestamptz)
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF _results IS NULL THEN
+        SELECT * INTO acked, advanced FROM payq_ack(_queue, _ids, _seqs, _generations, _tokens, _retention_us);
+    ELSE
+        SELECT * INTO acked, advanced FROM payq_ack_results(_queue, _ids, _seqs, _generations, _tokens, _retention_us, _results);
+    END IF;
+    RETURN NEXT;
+    RETURN QUERY SELECT NULL::bigint[], NULL::boolean, *
+    FROM payq_take_v6(_queue, _limit, _group, _lease_us, _owner, _max_deliveries, _token, _floors);
 END $$;
 
 -- Completes one payment, with an outcome unless _result is null, and returns whether its
@@ -220,4 +242,4 @@ BEGIN
     RETURN NEXT;
 END $$;
 
-SELECT payq_pin('payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_tx_v6', 'payq_settle');
+SELECT payq_pin('payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_and_take', 'payq_ack_tx_v6', 'payq_settle');

@@ -9,9 +9,11 @@ RETURNS TABLE (grp text, ready bigint, next_us bigint) LANGUAGE plpgsql AS $$
 DECLARE
     _now     timestamptz := clock_timestamp();
     _horizon timestamptz := _now + _horizon_us * interval '1 microsecond';
-    _resumes timestamptz := (SELECT paused_until FROM payq_queues WHERE queue = _queue);
+    _resumes timestamptz;
 BEGIN
     PERFORM payq_require_primary();
+    SELECT paused_until, payq_floors_in_force(paused_until, imported_at, _floors, _now) INTO _resumes, _floors
+    FROM payq_queues WHERE queue = _queue;
     IF _resumes > _now THEN
         RETURN QUERY SELECT '', 0::bigint, (extract(epoch FROM least(_resumes, _horizon) - _now) * 1000000)::bigint;
         RETURN;

@@ -50,7 +50,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     SELECT s.accepted, s.known_ids, s.known_fingerprints, s.xid INTO accepted, known_ids, known_fingerprints, xid
     FROM payq_submit_v6(_queue, _ids, _fingerprints, _amounts, _currencies, _groups, _priorities, _delays_ns, _bodies,
-        _headers, _skipped, _linked, NULL) s;
+        _headers, _skipped, _linked, NULL, false) s;
 END $$;
 
 CREATE FUNCTION payq_take(_queue bigint, _limit bigint, _group text, _lease_us bigint, _owner text,

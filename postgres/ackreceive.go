@@ -1,0 +1,112 @@
+package postgres
+
+import (
+	"context"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/ackreceive"
+	"github.com/payq/payq/internal/heartbeat"
+	"github.com/payq/payq/internal/spec"
+)
+
+// This file lets a worker's acks lease its next payments in the same transaction. A busy
+// worker then needs one commit for each payment where it would need two.
+
+func init() { ackreceive.For = ackAndReceiveFor }
+
+func ackAndReceiveFor(queue any, opts []payq.ReceiveOption) ackreceive.Func {
+	q, ok := queue.(*Queue)
+	if !ok {
+		return nil
+	}
+	terms, err := q.terms(context.Background(), opts)
+	if err != nil {
+		return nil // Receive reports it
+	}
+	return func(ctx, intake context.Context, m *payq.Message, result *string) (*payq.Message, error) {
+		a := newAcknowledgement(m.ID, m.Receipt)
+		if result != nil {
+			a = a.withResult(*result)
+		}
+		a.wantsNext = func() bool { return intake.Err() == nil }
+		return q.ackAndReceive(ctx, terms, a)
+	}
+}
+
+// ackShared serves a round of acks, and leases a payment on these terms for each that wants one.
+func (q *Queue) ackShared(ctx context.Context, conn *pgx.Conn, terms spec.Terms, items []acknowledgement) error {
+	var takers []*acknowledgement
+	for i := range items {
+		if a := &items[i]; a.wantsNext != nil && a.wantsNext() {
+			takers = append(takers, a)
+		}
+	}
+	// If receivers are waiting, the queue is probably empty, and they come first.
+	// Lost leases must be undone before any new one, which a plain receive does.
+	exec := q.db.sharing(conn)
+	if len(takers) == 0 || q.watcher.hasWaiters(terms.Group) || len(q.lostTokens()) > 0 {
+		return q.ack(ctx, exec, items)
+	}
+	return q.ack(ctx, func(ctx context.Context, ack call) error {
+		taken, err := q.lease(ctx, conn, terms, len(takers), func(ctx context.Context, take call) error {
+			return exec(ctx, ackAndTake(ack, take))
+		})
+		for i := range taken {
+			takers[i].next = &taken[i]
+		}
+		if err != nil {
+			q.goroutines.start(q.undoLostLeasesSoon)
+		}
+		return err
+	}, items)
+}
+
+// undoLostLeasesSoon keeps calling undoLostLeases until that works. A receive that fails is
+// tried again, and undoes its leases then. But the worker whose ack failed may have gone on
+// to wait for a payment, perhaps for the very one that the ack has leased.
+func (q *Queue) undoLostLeasesSoon() {
+	undo := func() error {
+		if len(q.lostTokens()) == 0 {
+			return nil
+		}
+		return q.inBackground(func(ctx context.Context) error {
+			return withConn(ctx, q.db.pool.acquire, func(conn *pgx.Conn) error { return q.undoLostLeases(ctx, conn) })
+		})
+	}
+	_ = heartbeat.Retry(q.goroutines.open, undo(), undo) // after any other error, the next receive tries
+}
+
+// The number of columns that payq_ack and payq_take_v6 return.
+const ackColumns, takeColumns = 2, 15
+
+// ackAndTake joins a call of payq_ack or payq_ack_results with one of payq_take_v6.
+func ackAndTake(ack, take call) call {
+	var results []any
+	if ack.function == "payq_ack" {
+		results = []any{[][]byte(nil)}
+	}
+	first := true
+	return call{"payq_ack_and_take", slices.Concat(ack.args, results, take.args[1:]), func(row pgx.Row) error {
+		if first {
+			first = false
+			return ack.scan(partOfRow{row: row, after: takeColumns})
+		}
+		return take.scan(partOfRow{row: row, before: ackColumns})
+	}}
+}
+
+// A partOfRow is a row without some columns at either end.
+type partOfRow struct {
+	row           pgx.Row
+	before, after int
+}
+
+// Scan implements pgx.Row, which skips a column whose destination is nil.
+func (p partOfRow) Scan(dest ...any) error {
+	all := make([]any, p.before+len(dest)+p.after)
+	copy(all[p.before:], dest)
+	return p.row.Scan(all...)
+}
