@@ -26,6 +26,7 @@
 //
 // [New] makes a [Queue] in memory, and [Open] makes the same queue with a
 // journal, so that it outlives its process. [ConcurrentPaymentQueue] is a
-// plainer interface, of booleans and strings. Package worker runs consumers,
-// and the module payq/postgres shares one queue among machines.
+// plainer interface, of booleans and strings. Package worker runs consumers, package
+// admin serves pages for operators, and the module payq/postgres shares one queue
+// among machines. [Queue.Export] and [Queue.Import] back a queue up or move it.
 package payq
