@@ -126,8 +126,7 @@ func resume(op operator.Operator, ctx context.Context, _ struct{}) error { retur
 // export streams the queue. Once the status is sent, the only way to report a failure is to
 // break the connection, so that the client doesn't take a part for the whole.
 func (c *call) export() error {
-	// A large export outlasts the server's WriteTimeout. A writer without deadlines needs nothing.
-	_ = http.NewResponseController(c.w).SetWriteDeadline(time.Time{})
+	c.outlastWriteTimeout()
 	out := &download{w: c.w}
 	err := c.queue.Export(c.ctx, out)
 	if err == nil {

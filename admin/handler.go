@@ -6,7 +6,9 @@ import (
 	"errors"
 	"log/slog"
 	"net/http"
+	"net/url"
 	"strings"
+	"time"
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/operator"
@@ -38,8 +40,21 @@ type route struct {
 }
 
 // routes is a map and not an http.ServeMux, whose redirects would lose the mount point.
+// The pages are all on one level, so that they can link to each other without knowing it.
 // Ids and groups travel in the query, where "/" and ".." mean nothing.
 var routes = map[string]route{
+	"":         {http.MethodGet, View, (*call).overviewPage},
+	"dead":     {http.MethodGet, View, (*call).reasonsPage},
+	"payments": {http.MethodGet, View, (*call).paymentsPage},
+	"payment":  {http.MethodGet, View, (*call).paymentPage},
+	"group":    {http.MethodGet, View, (*call).groupPage},
+	"search":   {http.MethodGet, View, (*call).search},
+	"preview":  {http.MethodGet, View, (*call).previewPage},
+	"apply":    {http.MethodPost, Change, (*call).applyForm},
+	"resolve":  {http.MethodPost, Change, (*call).resolveForm},
+	"pause":    {http.MethodPost, Change, (*call).pauseForm},
+	"resume":   {http.MethodPost, Change, (*call).resumeForm},
+
 	"api/stats":    {http.MethodGet, View, get((*call).stats)},
 	"api/payment":  {http.MethodGet, View, get((*call).payment)},
 	"api/payments": {http.MethodGet, View, get((*call).payments)},
@@ -56,6 +71,7 @@ var routes = map[string]route{
 
 func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	header := w.Header()
+	header.Set("Content-Security-Policy", contentSecurityPolicy)
 	header.Set("X-Frame-Options", "DENY")
 	header.Set("X-Content-Type-Options", "nosniff")
 	header.Set("Referrer-Policy", "same-origin")
@@ -84,9 +100,20 @@ func (c *call) serve() error {
 	case c.crossOrigin.Check(c.r) != nil:
 		return statusError{http.StatusForbidden, "the request came from another site's page, so it was refused"}
 	}
+	if _, err := url.ParseQuery(c.r.URL.RawQuery); err != nil { // dropping a malformed filter would select more payments
+		return statusError{http.StatusBadRequest, "the address is malformed: " + err.Error()}
+	}
+	if c.r.Method == http.MethodPost {
+		c.outlastWriteTimeout()
+	}
 	logger := cmp.Or(c.cfg.Logger, slog.Default()).With("queue", operator.Safe(c.cfg.Name), "who", operator.Safe(who))
 	c.op = operator.Operator{Queue: c.queue, Name: c.cfg.Name, KeyLifetime: c.cfg.KeyLifetime, Logger: logger}
 	return route.serve(c)
+}
+
+// outlastWriteTimeout is for work that grows with the queue, and whose answer must not be lost.
+func (c *call) outlastWriteTimeout() {
+	_ = http.NewResponseController(c.w).SetWriteDeadline(time.Time{}) // it fails where there are no deadlines
 }
 
 func (c *call) may(p Permission) bool {
@@ -115,7 +142,11 @@ func (c *call) fail(err error) {
 	if partial := (applyError{}); errors.As(err, &partial) {
 		problem.Outcome = &partial.outcome
 	}
-	c.writeJSON(statusOf(err), problem)
+	if strings.HasPrefix(c.path, "api/") {
+		c.writeJSON(statusOf(err), problem)
+	} else {
+		c.errorPage(statusOf(err), problem)
+	}
 }
 
 func statusOf(err error) int {
