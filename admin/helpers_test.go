@@ -26,7 +26,7 @@ const secret = "correct horse"
 // awkwardIDs are valid ids that mean something in a path, a query or a page.
 var awkwardIDs = []string{
 	".", "..", "a/b", "../../api/export", "//x", "50%", "%2F", "a?b=c&d#e", "a+b  c", `<script>alert("x")</script>`,
-	`'"\`, "javascript:alert(1)", "pay\u202egnp.exe", "a\u2028b", "注文-1", "a_b", strings.Repeat("é", 127),
+	`'"\`, "javascript:alert(1)", "pay\u202egnp.exe", "a\u2028b", "注文-1", "a_b", strings.Repeat("é", 120),
 }
 
 // faulty is a queue whose calls a test can replace.
@@ -36,7 +36,12 @@ type faulty struct {
 	redrive func(id string) error
 }
 
-func (f *faulty) Export(_ context.Context, w io.Writer) error { return f.export(w) }
+func (f *faulty) Export(ctx context.Context, w io.Writer) error {
+	if f.export != nil {
+		return f.export(w)
+	}
+	return f.Queue.Export(ctx, w)
+}
 
 func (f *faulty) Redrive(ctx context.Context, id string) error {
 	if f.redrive != nil {

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/url"
 	"path"
+	"strconv"
 	"strings"
 
 	"github.com/payq/payq"
@@ -127,7 +128,8 @@ func (c *call) applyForm() error {
 	if !c.may(View) {
 		return c.redirect("")
 	}
-	return c.render("outcome", view{Title: "Done", Change: plan.Change, Outcome: &outcome})
+	previewed, _ := strconv.Atoi(form.Get("previewed")) // it is only shown
+	return c.render("outcome", view{Title: "Done", Change: plan.Change, Previewed: previewed, Outcome: &outcome})
 }
 
 func (c *call) resolveForm() error {

@@ -69,15 +69,16 @@ type view struct {
 	MayExport bool
 
 	// Each page uses a few of these.
-	Reasons operator.Reasons
-	Page    operator.Page
-	Filter  operator.Filter
-	Detail  operator.Detail
-	Change  operator.Change
-	Preview operator.Preview
-	Plan    string
-	Outcome *operator.Outcome
-	Error   string
+	Reasons   operator.Reasons
+	Page      operator.Page
+	Filter    operator.Filter
+	Detail    operator.Detail
+	Change    operator.Change
+	Preview   operator.Preview
+	Plan      string
+	Previewed int // how many payments the preview of an Outcome counted
+	Outcome   *operator.Outcome
+	Error     string
 
 	Template string // the name of the page's template, which the navigation marks
 }

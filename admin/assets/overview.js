@@ -27,7 +27,9 @@ function draw(id, points, latest) {
   }
   points.push(latest);
   const start = points[0].at;
-  const top = Math.max(1, ...points.map((p) => p.value));
+  const peak = Math.max(1, ...points.map((p) => p.value));
+  const unit = 10 ** Math.floor(Math.log10(peak));
+  const top = (Math.floor(peak / unit) + 1) * unit; // the next round number
   const y = (p) => 99 - (98 * p.value) / top;
   const line = [`0,${y(points[0])}`, ...points.slice(1).map((p) => `${(100 * (p.at - start)) / (latest.at - start)},${y(p)}`), `100,${y(latest)}`].join(" ");
   const format = (n) => n.toLocaleString("en", { maximumFractionDigits: n < 10 ? 1 : 0 });

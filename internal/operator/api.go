@@ -167,9 +167,11 @@ type Preview struct {
 	// MayBePaid counts those of Total that a consumer may have seen.
 	MayBePaid int `json:"may_be_paid"`
 	// KeyExpired has the payments that a redrive needs Force for. They are part of Total only with it.
-	KeyExpired Tally `json:"key_expired"`
+	KeyExpired       Tally    `json:"key_expired"`
+	KeyExpiredSample []string `json:"key_expired_sample,omitzero"` // up to 10 of their ids
 	// Releases counts the groups in which a cancel would let a later payment out.
-	Releases int `json:"releases"`
+	Releases       int      `json:"releases"`
+	ReleasesSample []string `json:"releases_sample,omitzero"` // up to 10 of those groups
 	// Skipped has the selected ids that are unknown, or whose state forbids the action.
 	Skipped Skipped `json:"skipped"`
 	// Plan is what to apply. There is nothing to apply if Total.Count is zero.

@@ -96,7 +96,8 @@ func (o Operator) Apply(ctx context.Context, plan Plan) (Outcome, error) {
 	}
 	if plan.cancelsGroup() {
 		n, err := o.Queue.CancelGroup(context.WithoutCancel(ctx), plan.Group)
-		err = o.logged(ctx, err, "cancel group", slog.String("group", Safe(plan.Group)), slog.Int("payments", n), slog.Int("may_be_paid", mayBePaid))
+		err = o.logged(ctx, err, "cancel group", slog.String("group", Safe(plan.Group)), slog.String("head", Safe(ids[0])),
+			slog.Int("payments", n), slog.Int("may_be_paid", mayBePaid))
 		switch {
 		case err == nil:
 			return Outcome{Changed: n, MayBePaid: mayBePaid}, nil

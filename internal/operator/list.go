@@ -66,7 +66,7 @@ func (o Operator) List(ctx context.Context, state payq.State, f Filter, cursor s
 		if !f.matches(p) {
 			return
 		}
-		page.Total.add(p)
+		page.Total.Add(p)
 		if cursor != "" && oldestFirst(p, last) <= 0 {
 			page.Before++
 		} else if !full || oldestFirst(p, page.Payments[size-1]) < 0 {
@@ -90,7 +90,7 @@ func (o Operator) Group(ctx context.Context, group, cursor string, size int) (Pa
 	}
 	page := Page{Payments: []Payment{}}
 	err := o.each(o.Queue.ListGroup(ctx, strings.TrimSpace(group)), func(p Payment) {
-		page.Total.add(p)
+		page.Total.Add(p)
 		switch {
 		case p.ID == cursor:
 			page.Payments, page.Before, page.Next = page.Payments[:0], page.Total.Count, ""
@@ -108,7 +108,7 @@ func (o Operator) Reasons(ctx context.Context) (Reasons, error) {
 	all := Reasons{Reasons: []Reason{}}
 	index := map[string]int{}
 	err := o.each(o.Queue.List(ctx, payq.StateDead), func(p Payment) {
-		all.Total.add(p)
+		all.Total.Add(p)
 		key := pattern(p)
 		i, known := index[key]
 		if !known {
@@ -119,7 +119,7 @@ func (o Operator) Reasons(ctx context.Context) (Reasons, error) {
 			all.Reasons = append(all.Reasons, Reason{Pattern: key, Oldest: p.DiedAt})
 		}
 		r := &all.Reasons[i]
-		r.add(p)
+		r.Add(p)
 		if p.DiedAt.Before(r.Oldest) {
 			r.Oldest = p.DiedAt
 		}

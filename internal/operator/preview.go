@@ -162,7 +162,8 @@ func (o Operator) Preview(ctx context.Context, c Change) (Preview, error) {
 		}
 		plan.include(p)
 		if c.Action == Redrive && p.KeyExpired {
-			v.KeyExpired.add(p)
+			v.KeyExpired.Add(p)
+			v.KeyExpiredSample = appendSample(v.KeyExpiredSample, p.ID)
 		}
 		if c.needsForce(p) {
 			return
@@ -179,6 +180,7 @@ func (o Operator) Preview(ctx context.Context, c Change) (Preview, error) {
 			})
 			if next != nil {
 				v.Releases++
+				v.ReleasesSample = appendSample(v.ReleasesSample, p.Group)
 			}
 		}
 	})
@@ -189,12 +191,17 @@ func (o Operator) Preview(ctx context.Context, c Change) (Preview, error) {
 }
 
 func (v *Preview) add(p Payment) {
-	v.Total.add(p)
+	v.Total.Add(p)
 	v.Plan.OnlyDead = v.Plan.OnlyDead && p.State == payq.StateDead
 	if p.MayBePaid {
 		v.MayBePaid++
 	}
-	if len(v.Sample) < sampleSize {
-		v.Sample = append(v.Sample, p)
+	v.Sample = appendSample(v.Sample, p)
+}
+
+func appendSample[T any](sample []T, item T) []T {
+	if len(sample) == sampleSize {
+		return sample
 	}
+	return append(sample, item)
 }

@@ -35,7 +35,8 @@ func (t *Total) UnmarshalText(text []byte) error {
 	return nil
 }
 
-func (t *Tally) add(p Payment) {
+// Add counts a payment.
+func (t *Tally) Add(p Payment) {
 	t.Count++
 	i, found := slices.BinarySearchFunc(t.Sums, p.Currency, func(s Sum, currency string) int { return strings.Compare(s.Currency, currency) })
 	if !found {

@@ -100,6 +100,16 @@ func TestMissingProgramSkipsButFailsInCI(t *testing.T) {
 	}
 }
 
+func TestMissingNamesEveryProgramInOneLine(t *testing.T) {
+	hidePrograms(t)
+	require.ErrorIs(t, Missing(), ErrNotInstalled)
+	assert.Regexp(t, "^.*install postgresql.*install pgbouncer.*install chromium.*$", Missing().Error())
+
+	t.Setenv(EnvBin, t.TempDir())
+	require.ErrorContains(t, Missing(), EnvBin)
+	require.NotErrorIs(t, Missing(), ErrNotInstalled)
+}
+
 func TestURLFromTheEnvironmentNeedsNoPrograms(t *testing.T) {
 	hidePrograms(t)
 	t.Setenv(EnvURL, "given")

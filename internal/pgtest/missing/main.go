@@ -1,4 +1,4 @@
-// Command missing says what to install so that no PostgreSQL test is skipped,
+// Command missing says what to install so that no PostgreSQL or browser test is skipped,
 // because go test doesn't show why it skips.
 package main
 
@@ -11,7 +11,7 @@ import (
 
 func main() {
 	if err := pgtest.Missing(); pgtest.Skippable(err) {
-		fmt.Printf("Some tests will be skipped. %v.\n", err)
+		fmt.Printf("Some tests will be skipped, because %v.\n", err)
 	} else if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)

@@ -1,0 +1,108 @@
+package operator_test
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"log/slog"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/operator"
+)
+
+const keyLifetime = 24 * time.Hour
+
+// A desk is an operator and a queue in memory, whose calls a test can count and interrupt.
+type desk struct {
+	*testing.T
+	*payq.Queue
+	op           operator.Operator
+	listings     atomic.Int64
+	beforeChange func(id string) error
+}
+
+// atDesk runs a test on synctest's clock.
+func atDesk(t *testing.T, test func(d *desk)) {
+	synctest.Test(t, func(t *testing.T) {
+		q, err := payq.New(payq.Config{})
+		require.NoError(t, err)
+		defer func() { require.NoError(t, q.Close()) }()
+		d := &desk{T: t, Queue: q, beforeChange: func(string) error { return nil }}
+		d.op = operator.Operator{Queue: d, KeyLifetime: keyLifetime, Logger: slog.New(slog.DiscardHandler)}
+		test(d)
+	})
+}
+
+func (d *desk) List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error] {
+	d.listings.Add(1)
+	return d.Queue.List(ctx, state)
+}
+
+func (d *desk) Redrive(ctx context.Context, id string) error {
+	if err := d.beforeChange(id); err != nil {
+		return err
+	}
+	return d.Queue.Redrive(ctx, id)
+}
+
+func (d *desk) Cancel(ctx context.Context, id string) (payq.Status, error) {
+	if err := d.beforeChange(id); err != nil {
+		return payq.Status{}, err
+	}
+	return d.Queue.Cancel(ctx, id)
+}
+
+func (d *desk) submit(id, group string) {
+	require.NoError(d, d.Submit(d.Context(), payq.Payment{ID: id, Amount: 100, Currency: "EUR", Group: group}))
+}
+
+// reject makes the head of a group a dead letter.
+func (d *desk) reject(group, reason string) {
+	m, err := d.TryReceive(d.Context(), payq.FromGroup(group))
+	require.NoError(d, err)
+	require.NoError(d, d.Reject(d.Context(), m.ID, m.Receipt, reason))
+}
+
+// kill makes a dead letter, in a group of the same name.
+func (d *desk) kill(id, reason string) {
+	d.submit(id, id)
+	d.reject(id, reason)
+}
+
+func (d *desk) killMany(n int, reason string) {
+	for i := range n {
+		d.kill(fmt.Sprint("p", i), reason)
+	}
+}
+
+func (d *desk) state(id string) payq.State {
+	status, err := d.Lookup(d.Context(), id)
+	require.NoError(d, err)
+	return status.State
+}
+
+func (d *desk) preview(c operator.Change) operator.Preview {
+	d.Helper()
+	preview, err := d.op.Preview(d.Context(), c)
+	require.NoError(d, err)
+	return preview
+}
+
+func (d *desk) apply(plan operator.Plan) operator.Outcome {
+	d.Helper()
+	outcome, err := d.op.Apply(d.Context(), plan)
+	require.NoError(d, err)
+	return outcome
+}
+
+func (d *desk) stats() operator.Stats {
+	stats, err := d.op.Stats(d.Context())
+	require.NoError(d, err)
+	return stats
+}

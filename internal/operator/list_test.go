@@ -1,0 +1,197 @@
+package operator_test
+
+import (
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/google/uuid"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/operator"
+)
+
+func TestPagesHoldEachPaymentOnceAndInOrder(t *testing.T) {
+	atDesk(t, func(d *desk) {
+		d.submit("head", "g")
+		want := []string{"head"}
+		for i := range 60 {
+			want = append(want, fmt.Sprintf("%d_%d", 99-i/4, i%4)) // fours share a time, and later ids sort first
+			d.submit(want[i+1], "g")
+			if i%4 == 3 {
+				time.Sleep(time.Nanosecond)
+			}
+		}
+		for _, size := range []int{1, 2, 7, 30, 59, 60, 61} {
+			walk := func(total int, read func(cursor string) (operator.Page, error)) (ids []string) {
+				for page := (operator.Page{}); page.Next != "" || ids == nil; {
+					var err error
+					page, err = read(page.Next)
+					require.NoError(d, err)
+					require.Equal(d, [2]int{len(ids), total}, [2]int{page.Before, page.Total.Count})
+					require.Len(d, page.Payments, min(size, total-len(ids)))
+					require.NotEmpty(d, page.Payments)
+					for _, p := range page.Payments {
+						ids = append(ids, p.ID)
+					}
+				}
+				return ids
+			}
+			require.Equal(d, want[1:], walk(60, func(cursor string) (operator.Page, error) {
+				return d.op.List(d.Context(), payq.StateBlocked, operator.Filter{}, cursor, size)
+			}))
+			require.Equal(d, want, walk(61, func(cursor string) (operator.Page, error) { return d.op.Group(d.Context(), "g", cursor, size) }))
+		}
+	})
+}
+
+func TestPagingSkipsNothingWhenEarlierPaymentsLeave(t *testing.T) {
+	atDesk(t, func(d *desk) {
+		d.killMany(9, "timeout")
+		for page := (operator.Page{}); page.Next != "" || page.Payments == nil; {
+			var err error
+			page, err = d.op.List(d.Context(), payq.StateDead, operator.Filter{}, page.Next, 2)
+			require.NoError(d, err)
+			for _, p := range page.Payments {
+				require.NoError(d, d.Redrive(d.Context(), p.ID))
+			}
+		}
+		require.Zero(d, d.stats().Dead)
+	})
+}
+
+func TestOneOutageIsOneReason(t *testing.T) {
+	source := rand.NewChaCha8([32]byte{})
+	random := rand.New(source)
+	pick := func(alphabet string, n int) (text string) {
+		for range n {
+			text += string(alphabet[random.IntN(len(alphabet))])
+		}
+		return text
+	}
+	const letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+	outages := map[string]func(id string) string{
+		"status #, request #.": func(string) string {
+			return fmt.Sprintf("status %d, request req_%s.", 500+random.IntN(4), pick(letters, 14))
+		},
+		"dial tcp #: i/o timeout": func(string) string {
+			return fmt.Sprintf("dial tcp 10.0.0.%d:%d: i/o timeout", random.IntN(256), random.IntN(65536))
+		},
+		"gave up after # (trace #)": func(string) string {
+			return fmt.Sprintf("gave up after %v (trace %v)", time.Duration(1<<random.IntN(40)), uuid.Must(uuid.NewRandomFromReader(source)))
+		},
+		`{"requestId":"#","code":"ServiceUnavailableException"}`: func(string) string {
+			return `{"requestId":"` + pick(letters, 6) + `","code":"ServiceUnavailableException"}`
+		},
+		"busy #": func(string) string {
+			return "busy\r\n " + base64.RawStdEncoding.EncodeToString([]byte(pick(letters, 30)))
+		},
+		"upstream error #":     func(string) string { return "upstream error " + pick("0123456789abcdef", 8) },
+		"no mandate for #":     func(id string) string { return "no mandate for " + id },
+		"订单#失败":                func(string) string { return fmt.Sprint("订单", random.Int(), "失败") },
+		"INVALID: card_stolen": func(string) string { return "INVALID: card_stolen" },
+		"INVALID: card_lost":   func(string) string { return "INVALID: card_lost" },
+		`evil\u202e\x1b`:       func(string) string { return "evil\u202e\x1b" },
+		"(no reason)":          func(string) string { return " " },
+	}
+	atDesk(t, func(d *desk) {
+		start := time.Now()
+		for range 100 {
+			for _, pattern := range slices.Sorted(maps.Keys(outages)) {
+				id := pick(letters[6:26], 12)
+				d.kill(id, outages[pattern](id))
+			}
+			time.Sleep(time.Second)
+		}
+		reasons, err := d.op.Reasons(d.Context())
+		require.NoError(d, err)
+		for _, r := range reasons.Reasons {
+			assert.Contains(d, outages, r.Pattern, r.Example)
+			assert.Equal(d, 100, r.Count, r.Pattern)
+			assert.True(d, r.Oldest.Equal(start) && r.Newest.Equal(start.Add(99*time.Second)), r.Pattern)
+		}
+	})
+}
+
+func TestReasonsAreBounded(t *testing.T) {
+	atDesk(t, func(d *desk) {
+		for i := range 150 {
+			d.kill(fmt.Sprint("rare", i), string(rune('一'+i)))
+		}
+		d.killMany(2, "timeout")
+		reasons, err := d.op.Reasons(d.Context())
+		require.NoError(d, err)
+		require.Len(d, reasons.Reasons, 100)
+		require.Equal(d, "timeout", reasons.Reasons[0].Pattern)
+		require.Equal(d, [2]int{152, 51}, [2]int{reasons.Total.Count, reasons.Other})
+	})
+}
+
+func TestTallyIsExactAndBounded(t *testing.T) {
+	var tally, decoded operator.Tally
+	for i := range 4 * 201 {
+		tally.Add(operator.Payment{Amount: math.MaxInt64, Currency: fmt.Sprint(i % 201)})
+	}
+	require.Equal(t, [3]int{804, 200, 4}, [3]int{tally.Count, len(tally.Sums), tally.Unsummed})
+	require.Equal(t, "36893488147419103228", tally.Sums[0].Amount.String())
+	text, err := json.Marshal(tally)
+	require.NoError(t, err)
+	require.NoError(t, json.Unmarshal(text, &decoded))
+	require.Equal(t, tally, decoded)
+}
+
+func TestShowSaysWhyAPaymentWaits(t *testing.T) {
+	atDesk(t, func(d *desk) {
+		ctx := d.Context()
+		says := func(id, words string) {
+			detail, err := d.op.Show(ctx, id, false)
+			require.NoError(d, err)
+			require.Contains(d, detail.Why, words)
+		}
+		d.submit("first", "g")
+		d.submit("second", "g")
+		require.NoError(d, d.Submit(ctx, payq.Payment{ID: "later", Amount: 1, Delay: time.Hour}))
+		says("later", "scheduled for 2000-01-01 01:00:00 UTC")
+		says("first", "waiting for a worker")
+		m, err := d.TryReceive(ctx, payq.WithOwner("host\u202e"))
+		require.NoError(d, err)
+		says("first", `leased to host\u202e until 2000-01-01 00:00:30 UTC`)
+		says("second", "first, is in flight")
+		require.NoError(d, d.Nack(ctx, m.ID, m.Receipt, time.Second, "busy"))
+		says("first", "tried again at 2000-01-01 00:00:01 UTC")
+		time.Sleep(time.Second)
+		d.reject("g", "declined")
+		says("first", "dead letter")
+		says("second", "until that one is redriven")
+		_, err = d.Cancel(ctx, "first")
+		require.NoError(d, errors.Join(err, d.Pause(ctx, time.Minute)))
+		says("first", "canceled")
+		says("second", "paused until 2000-01-01 00:01:01 UTC")
+	})
+}
+
+func TestSafeEscapesOnlyWhatCannotBeSeen(t *testing.T) {
+	const plain = `注文 é "quoted" \ <b> ` + "\ufffd"
+	require.Equal(t, plain, operator.Safe(plain))
+	require.Equal(t, `\x1b[2J\r\n\x00\x7f\u009b\u202e\u2066\u200b\u2028\ufeff\xff`, operator.Safe("\x1b[2J\r\n\x00\x7f\u009b\u202e\u2066\u200b\u2028\ufeff\xff"))
+}
+
+func TestSafeErrorHidesPasswords(t *testing.T) {
+	for message, want := range map[string]string{
+		"dial postgres://app:p@ss/word@db:5432/pay: refused": "dial postgres://app:xxxxx@db:5432/pay: refused",
+		"host=db password='two words' user=app":              "host=db password=xxxxx user=app",
+		"postgres://db/pay?sslpassword=x failed":             "postgres://db/pay?sslpassword=xxxxx failed",
+		"password authentication failed for http://db:80/":   "password authentication failed for http://db:80/",
+	} {
+		require.Equal(t, want, operator.SafeError(errors.New(message)))
+	}
+}
