@@ -120,8 +120,8 @@ func (a api) readPayment(w http.ResponseWriter, r *http.Request) (payq.Payment, 
 func (a api) lookup(ctx context.Context, id string) (answer, error) {
 	status, err := a.queue.Lookup(ctx, id)
 	body := answer{ID: id, State: status.State, Reason: status.Reason}
-	if err == nil && status.Result != "" {
-		err = json.Unmarshal([]byte(status.Result), &body.outcome)
+	if json.Unmarshal([]byte(status.Result), &body.outcome) != nil {
+		body.Charge = status.Result // it is empty, or what a person typed to resolve a dead letter
 	}
 	return body, err
 }

@@ -60,11 +60,15 @@ func run(ctx context.Context, opts options) (err error) {
 	}
 	defer func() { err = errors.Join(err, p.close()) }()
 
+	handler, err := withAdmin(newAPI(payments, captures, opts.wait), payments, captures, os.Getenv(adminTokenEnv))
+	if err != nil {
+		return err
+	}
 	listener, err := net.Listen("tcp", opts.addr)
 	if err != nil {
 		return err
 	}
-	server := &http.Server{Handler: newAPI(payments, captures, opts.wait), ReadTimeout: 10 * time.Second}
+	server := &http.Server{Handler: handler, ReadTimeout: 10 * time.Second}
 	slog.Info("listening", "url", "http://"+listener.Addr().String())
 
 	group, ctx := errgroup.WithContext(ctx)
