@@ -81,10 +81,9 @@ func TestOverviewStaysCurrentOrSaysThatItIsNot(t *testing.T) {
 	require.NoError(t, b.q.Ack(b.ctx, "paid", b.lease(payq.Payment{ID: "paid", Amount: 1})))
 	require.NoError(t, b.q.Submit(b.ctx, payq.Payment{ID: "waiting", Amount: 1}))
 	require.NoError(t, b.q.Pause(b.ctx, time.Hour))
-	b.await(`document.title.startsWith("PAUSED")`)
+	b.await(`document.title.startsWith("PAUSED") && document.getElementById("depth-ready").textContent === "1"`)
 	require.Equal(t, "1", run(b, chromedp.Text(chromedp.CSS("#depth-chart strong"))))
-	require.Equal(t, "1", run(b, chromedp.Text(chromedp.ID("depth-ready"))))
-	require.Regexp(t, `^0,[\d.]+ .*100,[\d.]+$`, run(b, chromedp.AttributeValue(chromedp.CSS("#rate-chart polyline"), "points")).Value)
+	b.await(`[...document.querySelector("#rate-chart polyline").points].some((point) => point.y < 99)`) // 99 is the line of zero
 
 	b.follow("Resume now")
 	require.NotContains(t, b.text(), "is paused")
