@@ -16,7 +16,7 @@ func ExampleNewHandler() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer q.Close()
+	defer func() { _ = q.Close() }()
 	if err := q.Submit(context.Background(), payq.Payment{ID: "order-17", Amount: 4200, Currency: "EUR"}); err != nil {
 		log.Fatal(err)
 	}
