@@ -1,0 +1,219 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"sync/atomic"
+
+	"github.com/spf13/cobra"
+
+	"github.com/payq/payq/internal/operator"
+)
+
+func (a *app) redriveCommand() *cobra.Command {
+	c := &operator.Change{Action: operator.Redrive}
+	cmd := a.bulkCommand(c, "redrive (ID... | --reason TEXT | --pattern TEXT | --group NAME | --all)", `Make dead letters ready again.
+
+Unless you name a single id, it first shows their number and their sum, and asks.
+
+A payment that was delivered, and is older than --key-lifetime, is held back: the provider may
+have forgotten its idempotency key, and would charge it again. Look it up at the provider. Then
+resolve it if it was paid, and redrive it with --force if it wasn't.
+
+The exit code is 1 if a payment was held back, or if an id or a group that you named was left alone.`)
+	cmd.Flags().StringVar(&c.Group, "group", "", "the dead letter at the head of the group `NAME`")
+	cmd.Flags().BoolVar(&c.All, "all", false, "every dead letter")
+	cmd.Flags().BoolVar(&c.Force, "force", false, "also those whose idempotency key the provider may have forgotten")
+	return cmd
+}
+
+func (a *app) cancelCommand() *cobra.Command {
+	c := &operator.Change{Action: operator.Cancel}
+	cmd := a.bulkCommand(c, "cancel (ID... | --reason TEXT | --pattern TEXT | --group NAME)", `Give payments up for good.
+
+Unless you name a single id, it first shows their number and their sum, and asks. On a terminal it
+also asks about a single payment that may have been paid, or that holds back the rest of its group.
+
+Canceling refunds nothing, and the id stays used. A payment in flight can't be canceled.
+Canceling the head of a group lets the next payment out, which --group doesn't.
+
+The exit code is 1 if an id or a group that you named was left alone.`)
+	cmd.Flags().StringVar(&c.Group, "group", "", "all of the group `NAME`, in whatever state")
+	return cmd
+}
+
+func (a *app) bulkCommand(c *operator.Change, use, help string) (cmd *cobra.Command) {
+	cmd = a.command(use, help, 0, math.MaxInt, func(ctx context.Context, ids []string) (err error) {
+		c.IDs, c.KeyLifetime = ids, operator.Duration(a.keyLifetime)
+		ways := min(len(ids), 1)
+		for _, id := range ids {
+			err = cmp.Or(err, checkText("an id", id))
+		}
+		for _, name := range []string{"reason", "pattern", "group", "all"} {
+			if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed {
+				err = cmp.Or(err, checkText("--"+name, flag.Value.String()))
+				ways++
+			}
+		}
+		if ways != 1 {
+			err = usagef("select payments in exactly one way: payq %s", use)
+		}
+		if err != nil {
+			return err
+		}
+		return a.withAPI(ctx, func(api *client) error { return a.changeMany(ctx, api, *c) })
+	})
+	cmd.Flags().StringVar(&c.Reason, "reason", "", "the dead letters whose reason contains `TEXT`, in the same case")
+	cmd.Flags().StringVar(&c.Pattern, "pattern", "", "the dead letters that payq reasons counts under `TEXT`")
+	return a.withDryRun(cmd)
+}
+
+// A bulkReport is the JSON answer of redrive and cancel.
+type bulkReport struct {
+	Preview operator.Preview  `json:"preview"`
+	Outcome *operator.Outcome `json:"outcome,omitzero"` // nil if no change was tried
+}
+
+func (a *app) changeMany(ctx context.Context, api *client, c operator.Change) error {
+	var v operator.Preview
+	err := a.while("Selecting payments", func() (err error) {
+		v, err = post[operator.Preview](ctx, api, "preview", c)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("nothing was changed: %w", err)
+	}
+	description := a.previewRows(c, v)
+	if a.dryRun {
+		return a.answer(bulkReport{Preview: v}, description...)
+	}
+	_ = writeRows(a.log, description)
+
+	var outcome operator.Outcome
+	if v.Total.Count > 0 {
+		risky := c.Action == operator.Cancel && v.MayBePaid+v.Releases > 0
+		if len(c.IDs) != 1 || risky && a.canAsk() {
+			if err := a.confirm(ctx, "Go ahead?"); err != nil {
+				return err
+			}
+		}
+		if api.journal != nil {
+			if err := reopenForChange(ctx, api, c, &v.Plan); err != nil {
+				return fmt.Errorf("nothing was changed: %w", err)
+			}
+		}
+		outcome, err = a.apply(ctx, api, v.Plan, v.Total.Count)
+	}
+	printErr := a.answer(bulkReport{v, &outcome}, outcomeRows(c, v, outcome, err == nil)...)
+	switch {
+	case err != nil:
+		return fmt.Errorf("stopped after %d of %s: %w", outcome.Changed, count(v.Total.Count, "payment"), err)
+	case v.KeyExpired.Count > 0 && !c.Force:
+		return fmt.Errorf("held back %s, which only --force redrives", count(v.KeyExpired.Count, "payment"))
+	case len(c.IDs) > 0 && (v.Skipped.Count > 0 || outcome.Changed < v.Total.Count):
+		return fmt.Errorf("left alone %s that you named", count(v.Skipped.Count+v.Total.Count-outcome.Changed, "payment"))
+	case c.Group != "" && outcome.Changed == 0:
+		return fmt.Errorf("group %q has nothing to %s", c.Group, c.Action)
+	}
+	return printErr
+}
+
+// reopenForChange opens a journal for writing, and renews a plan that was made on its copy.
+// A payment whose last lease was live when the service stopped dies as the journal is opened.
+// That is later than it died in the copy, so the old plan would take it for a new dead letter.
+func reopenForChange(ctx context.Context, api *client, c operator.Change, plan *operator.Plan) error {
+	if err := api.journal.makeWritable(); err != nil {
+		return err
+	}
+	v, err := post[operator.Preview](ctx, api, "preview", c)
+	if err == nil && v.Plan.Digest == plan.Digest {
+		*plan = v.Plan
+	}
+	return err
+}
+
+// apply carries a plan out in steps. It stops only between two of them, so the outcome is exact.
+func (a *app) apply(ctx context.Context, api *client, plan operator.Plan, total int) (sum operator.Outcome, err error) {
+	var changed atomic.Int64
+	defer a.progress(func() string {
+		if ctx.Err() != nil {
+			return "Stopping after this step"
+		}
+		return fmt.Sprintf("%s %d of %d", pastTense[plan.Action], changed.Load(), total)
+	})()
+	steps, err := post[operator.Steps](ctx, api, "steps", plan)
+	for _, step := range steps.Steps {
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			break
+		}
+		var outcome operator.Outcome
+		outcome, err = post[operator.Outcome](context.WithoutCancel(ctx), api, "apply", step)
+		var refusal apiError
+		if answered := errors.As(err, &refusal); refusal.problem.Outcome != nil {
+			outcome = *refusal.problem.Outcome
+		} else if err != nil && !answered {
+			outcome.Unknown = step.Count
+		}
+		sum.Changed += outcome.Changed
+		sum.MayBePaid += outcome.MayBePaid
+		sum.Unknown += outcome.Unknown
+		sum.Skipped.Count += outcome.Skipped.Count
+		if len(sum.Skipped.Examples) == 0 {
+			sum.Skipped.Examples = outcome.Skipped.Examples
+		}
+		changed.Store(int64(sum.Changed))
+	}
+	return sum, err
+}
+
+var pastTense = map[operator.Action]string{operator.Redrive: "Redrove", operator.Cancel: "Canceled"}
+
+func (a *app) previewRows(c operator.Change, v operator.Preview) [][]string {
+	rows := paymentRows(v.Sample)
+	if more := v.Total.Count - len(v.Sample); more > 0 {
+		rows = append(rows, line("... and %d more", more))
+	}
+	rows = append(rows, line("To %s in %s: %s.", c.Action, &a.target, describe(v.Total, "payment")))
+	if c.Action == operator.Cancel && v.MayBePaid > 0 {
+		rows = append(rows, line("%s reached a worker, and may have been paid. Canceling refunds nothing.", count(v.MayBePaid, "payment")))
+	}
+	if v.Releases > 0 {
+		rows = append(rows, line("This lets out the next payment of %s. To prevent that, cancel with --group.", count(v.Releases, "group")))
+	}
+	if v.KeyExpired.Count > 0 {
+		verdict := "Held back without --force"
+		if c.Force {
+			verdict = "Included by --force"
+		}
+		rows = append(rows, line("%s: %s, which the provider may charge again, because it may have forgotten the idempotency key.",
+			verdict, describe(v.KeyExpired, "payment")))
+	}
+	return append(rows, skippedRows(v.Skipped)...)
+}
+
+func outcomeRows(c operator.Change, v operator.Preview, o operator.Outcome, finished bool) [][]string {
+	rows := [][]string{line("%s %s.", pastTense[c.Action], count(o.Changed, "payment"))}
+	if o.MayBePaid > 0 {
+		rows = append(rows, line("%s may have been paid all the same: check with the provider.", count(o.MayBePaid, "canceled payment")))
+	}
+	if o.Unknown > 0 {
+		rows = append(rows, line("The outcome for %s is unknown.", count(o.Unknown, "more payment")))
+	}
+	if left := v.Total.Count - o.Changed; finished && left > 0 {
+		rows = append(rows, line("%s had changed since the preview.", count(left, "other payment")))
+	}
+	return append(rows, skippedRows(o.Skipped)...)
+}
+
+func skippedRows(s operator.Skipped) (rows [][]string) {
+	for _, skip := range s.Examples {
+		rows = append(rows, line("Left alone: %s, because %s.", skip.ID, skip.Why))
+	}
+	if more := s.Count - len(s.Examples); more > 0 {
+		rows = append(rows, line("Left alone: %d more.", more))
+	}
+	return rows
+}

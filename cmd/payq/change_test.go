@@ -1,0 +1,166 @@
+package main
+
+import (
+	"context"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/internal/export"
+)
+
+func TestAChangeToManyNeedsAnAnswer(t *testing.T) {
+	onEveryTarget(t, append(outage(3), dead("other", "card expired")), func(t *testing.T, f flags) {
+		const summary = "3 payments (300 EUR, in minor units)"
+		refused := runWith(t.Context(), strings.NewReader("y\n"), f.with("redrive", "--reason", "timeout")...)
+		assert.Equal(t, 1, refused.code)
+		assert.Contains(t, refused.log, summary)
+		assert.Contains(t, refused.log, "--yes")
+		f.run(t, 1, "cancel", "p-0", "p-1")
+		assert.Contains(t, f.run(t, 0, "redrive", "--reason", "timeout", "--dry-run").out, summary)
+		assert.Nil(t, decode[bulkReport](t, f.run(t, 0, "cancel", "other", "--dry-run", "--json").out).Outcome)
+		require.Equal(t, 4, f.stats(t).Dead)
+
+		done := f.run(t, 0, "redrive", "--pattern", "gateway timeout (request #)", "--yes", "--json")
+		assert.Equal(t, 3, decode[bulkReport](t, done.out).Outcome.Changed)
+		f.requireStates(t, "p-0", "ready", "p-2", "ready", "other", "dead")
+		assert.Equal(t, "Redrove 0 payments.\n", f.run(t, 0, "redrive", "--reason", "timeout").out)
+	})
+}
+
+func TestAnOldPaymentIsRedrivenOnlyOnAnOverride(t *testing.T) {
+	entries := []export.Entry{dead("new", "x"), twoDaysOld(dead("old-1", "x")), twoDaysOld(dead("old-2", "x"))}
+	onEveryTarget(t, entries, func(t *testing.T, f flags) {
+		assert.Contains(t, f.run(t, 1, "redrive", "new", "--key-lifetime", "1s").log, "held back 1 payment")
+		assert.Contains(t, f.run(t, 1, "redrive", "--all", "--yes").log, "held back 2 payments")
+		f.requireStates(t, "new", "ready", "old-1", "dead", "old-2", "dead")
+		f.run(t, 0, "redrive", "old-1", "--key-lifetime", "72h")
+		assert.Contains(t, f.run(t, 0, "redrive", "old-2", "--force").log, "may charge again")
+		f.requireStates(t, "old-1", "ready", "old-2", "ready")
+	})
+}
+
+func TestCancelSaysWhatMayBePaidAndWhatItLetsOut(t *testing.T) {
+	onEveryTarget(t, append(append(stuckGroup("a"), stuckGroup("b")...), ready("unsent")), func(t *testing.T, f flags) {
+		assert.NotContains(t, f.run(t, 0, "cancel", "unsent").String(), "paid")
+
+		head := f.run(t, 0, "cancel", "a-authorize")
+		assert.Contains(t, head.out, "1 canceled payment may have been paid")
+		assert.Contains(t, head.log, "lets out the next payment of 1 group")
+
+		assert.Contains(t, f.run(t, 0, "cancel", "--group", "b", "--yes").out, "Canceled 2 payments.")
+		f.requireStates(t, "unsent", "canceled", "a-authorize", "canceled", "a-capture", "ready", "b-capture", "canceled")
+	})
+}
+
+func TestWhatWasNamedAndLeftAloneIsAFailure(t *testing.T) {
+	f := inJournal(t, dead("d", "x"), ready("r"))
+	r := f.run(t, 1, "redrive", "d", "r", "nobody", "--yes")
+	assert.Equal(t, "Redrove 1 payment.\n", r.out)
+	assert.Contains(t, r.log, "r, because it is ready")
+	assert.Contains(t, r.log, "nobody, because the queue doesn't know this id")
+	assert.Contains(t, f.run(t, 1, "cancel", "--group", "typo", "--yes").log, `"typo"`)
+}
+
+func TestResolvePauseAndResume(t *testing.T) {
+	onEveryTarget(t, stuckGroup("g"), func(t *testing.T, f flags) {
+		assert.Contains(t, f.run(t, 1, "resolve", "g-capture").log, "is blocked")
+		assert.JSONEq(t, `{"id":"g-authorize","state":"completed"}`, f.run(t, 0, "resolve", "g-authorize", "--result", "ch_\xff", "--json").out)
+		assert.EqualValues(t, "ch_\xff", f.show(t, "g-authorize").Contents.Result)
+		f.requireStates(t, "g-capture", "ready")
+
+		assert.Contains(t, f.run(t, 0, "pause", "2h").out, "PAUSED until")
+		assert.WithinDuration(t, time.Now().Add(2*time.Hour), f.stats(t).PausedUntil, 10*time.Minute)
+		f.run(t, 0, "pause")
+		assert.Greater(t, time.Until(f.stats(t).PausedUntil), 9*365*24*time.Hour)
+		f.run(t, 0, "resume")
+		assert.Zero(t, f.stats(t).PausedUntil)
+	})
+}
+
+func TestOnlyMigrateUpgradesAJournal(t *testing.T) {
+	f := releasedJournal(t)
+	before := filesOf(t, f[1])
+	for _, command := range []string{"redrive --all --force --yes", "pause", "import - --yes"} {
+		r := runWith(t.Context(), strings.NewReader(string(exportOf(t))), f.with(strings.Fields(command)...)...)
+		assert.Equal(t, 1, r.code)
+		assert.Contains(t, r.log, "payq migrate")
+		assert.NotContains(t, r.String(), "unknown")
+	}
+	assert.Contains(t, f.run(t, 1, "migrate").log, "can't open it afterwards")
+	require.Equal(t, before, filesOf(t, f[1]))
+
+	f.run(t, 0, "migrate", "--yes")
+	assert.JSONEq(t, `{"up_to_date":true}`, f.run(t, 0, "migrate", "--json").out)
+	f.run(t, 0, "redrive", "--all", "--force", "--yes")
+	assert.Zero(t, f.stats(t).Dead)
+}
+
+func TestAJournalThatRanSinceItWasReadIsNotChanged(t *testing.T) {
+	f := inJournal(t, ready("r"))
+	j, err := loadJournal(t.Context(), f[1])
+	require.NoError(t, err)
+	require.NoError(t, openQueue(t, f[1], ready("later")).Close())
+
+	_, err = j.Cancel(t.Context(), "r")
+	assert.ErrorContains(t, err, "has changed since it was read")
+	require.NoError(t, j.Close())
+	f.requireStates(t, "r", "ready")
+}
+
+func TestPaymentsThatDiedWithTheirServiceAreRedrivenAtOnce(t *testing.T) {
+	f := flags{"--dir", t.TempDir()}
+	q, err := payq.Open(f[1], payq.Config{MaxDeliveries: 1, VisibilityTimeout: time.Hour})
+	require.NoError(t, err)
+	for _, e := range outage(100) {
+		require.NoError(t, q.Submit(t.Context(), payq.Payment{ID: e.ID, Amount: 100}))
+		_, err = q.Receive(t.Context())
+		require.NoError(t, err)
+	}
+	require.NoError(t, q.Close())
+	assert.Equal(t, "Redrove 100 payments.\n", f.run(t, 0, "redrive", "--all", "--yes").out)
+}
+
+func TestAChangeKeepsTheServicesRetention(t *testing.T) {
+	expiring := completed("c")
+	expiring.ForgetAt = time.Now().Add(time.Hour).UTC()
+	f := inJournal(t, expiring, dead("d", "x"))
+	f.run(t, 0, "cancel", "d")
+	assert.Contains(t, f.run(t, 0, "export", "-").out, expiring.ForgetAt.Format(time.RFC3339Nano))
+}
+
+// beforeApply serves q, and calls hook with the number of each request that applies a step.
+func beforeApply(t *testing.T, q *payq.Queue, hook func(n int64)) flags {
+	h := adminHandler(t, q)
+	var applies atomic.Int64
+	return listen(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/api/apply" {
+			hook(applies.Add(1))
+		}
+		h.ServeHTTP(w, r)
+	}))
+}
+
+func TestALostAnswerIsReportedAsUnknown(t *testing.T) {
+	f := beforeApply(t, openQueue(t, t.TempDir(), outage(600)...), func(n int64) {
+		if n == 2 {
+			panic(http.ErrAbortHandler)
+		}
+	})
+	r := f.run(t, 1, "redrive", "--all", "--yes")
+	assert.Equal(t, "Redrove 500 payments.\nThe outcome for 100 more payments is unknown.\n", r.out)
+	assert.Equal(t, "Redrove 100 payments.\n", f.run(t, 0, "redrive", "--all", "--yes").out)
+}
+
+func TestAPaymentThatChangesAfterThePreviewIsLeftAlone(t *testing.T) {
+	q := openQueue(t, t.TempDir(), outage(3)...)
+	f := beforeApply(t, q, func(int64) { assert.NoError(t, q.Redrive(context.Background(), "p-1")) })
+	assert.Contains(t, f.run(t, 0, "cancel", "--reason", "timeout", "--yes").out, "1 other payment had changed since the preview")
+	f.requireStates(t, "p-0", "canceled", "p-1", "ready", "p-2", "canceled")
+}

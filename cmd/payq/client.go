@@ -1,0 +1,149 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/payq/payq/internal/operator"
+)
+
+// A client calls the JSON API of package admin.
+type client struct {
+	base    *url.URL
+	token   string
+	http    http.Client
+	journal *journalQueue // nil unless the handler serves the journal of --dir
+}
+
+func newRemoteClient(address string) (*client, error) {
+	base, err := url.Parse(address) // its error would quote a password
+	if err != nil || base.Scheme != "http" && base.Scheme != "https" || base.Host == "" || strings.ContainsAny(address, "@?#") {
+		return nil, usagef("--url must look like https://host/path, with no user, password or query: the token goes in PAYQ_TOKEN")
+	}
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.ResponseHeaderTimeout = 10 * time.Minute // a preview can read millions of payments
+	return &client{base: base, token: token(), http: http.Client{
+		Transport: transport,
+		// The API never redirects. Following one would send the token elsewhere, or turn a change into a GET.
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}}, nil
+}
+
+func newLocalClient(h http.Handler) *client {
+	return &client{base: &url.URL{Path: "/"}, http: http.Client{Transport: inProcess{h}}}
+}
+
+// inProcess calls a handler without a network. It holds each answer in memory.
+type inProcess struct{ handler http.Handler }
+
+func (t inProcess) RoundTrip(r *http.Request) (*http.Response, error) {
+	answer := httptest.NewRecorder()
+	t.handler.ServeHTTP(answer, r)
+	return answer.Result(), nil
+}
+
+// An apiError is the handler's own account of a failure.
+type apiError struct{ problem operator.Problem }
+
+func (e apiError) Error() string { return e.problem.Error }
+
+// send returns the body of a successful answer. A request with a body is a POST.
+func (c *client) send(ctx context.Context, route string, query url.Values, body []byte) (io.ReadCloser, error) {
+	address := c.base.JoinPath("api", route)
+	address.RawQuery = query.Encode()
+	method := http.MethodGet
+	if body != nil {
+		method = http.MethodPost
+	}
+	request, err := http.NewRequestWithContext(ctx, method, address.String(), bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	request.Header.Set("Content-Type", "application/json")
+	if c.token != "" {
+		request.Header.Set("Authorization", "Bearer "+c.token)
+	}
+	answer, err := c.http.Do(request)
+	if err != nil {
+		return nil, err
+	}
+	if answer.StatusCode == http.StatusOK && strings.HasPrefix(answer.Header.Get("Content-Type"), "application/json") {
+		return answer.Body, nil
+	}
+	defer func() { _ = answer.Body.Close() }()
+	return nil, c.failure(answer)
+}
+
+func (c *client) failure(answer *http.Response) error {
+	var problem operator.Problem
+	_ = json.NewDecoder(io.LimitReader(answer.Body, 1<<20)).Decode(&problem) // a proxy's page leaves it empty
+	location, noLocation := answer.Location()
+	switch {
+	case answer.StatusCode == http.StatusUnauthorized && c.token == "":
+		return fmt.Errorf("%s wants a token: put it in PAYQ_TOKEN", c.base)
+	case answer.StatusCode == http.StatusUnauthorized:
+		return fmt.Errorf("%s refused the token in PAYQ_TOKEN", c.base)
+	case noLocation == nil:
+		return fmt.Errorf("%s redirects to %s://%s%s, and redirects aren't followed: check --url", c.base, location.Scheme, location.Host, location.Path)
+	case problem.Error == "":
+		return fmt.Errorf("%s answered %q, but not as payq's admin handler does: check --url", c.base, answer.Status)
+	case answer.StatusCode == http.StatusBadRequest:
+		return usageError{apiError{problem}}
+	}
+	return apiError{problem}
+}
+
+func call[Answer any](ctx context.Context, c *client, route string, query url.Values, body []byte) (answer Answer, err error) {
+	stream, err := c.send(ctx, route, query, body)
+	if err != nil {
+		return answer, err
+	}
+	defer func() { _ = stream.Close() }()
+	if err := json.NewDecoder(stream).Decode(&answer); err != nil {
+		return answer, fmt.Errorf("reading the answer of %s: %w", c.base, err)
+	}
+	return answer, nil
+}
+
+func get[Answer any](ctx context.Context, c *client, route string, query url.Values) (Answer, error) {
+	return call[Answer](ctx, c, route, query, nil)
+}
+
+func post[Answer, Request any](ctx context.Context, c *client, route string, request Request) (answer Answer, err error) {
+	body, err := json.Marshal(request)
+	if err != nil {
+		return answer, err
+	}
+	return call[Answer](ctx, c, route, nil, body)
+}
+
+// change makes one change. It isn't interrupted, so that its outcome is known.
+func change[Request any](ctx context.Context, c *client, route string, request Request) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	_, err := post[struct{}](context.WithoutCancel(ctx), c, route, request)
+	if errors.As(err, new(*url.Error)) {
+		return fmt.Errorf("there was no answer, so look whether the change was made: %w", err)
+	}
+	return err
+}
+
+func (c *client) export(ctx context.Context, w io.Writer) error {
+	stream, err := c.send(ctx, "export", nil, nil)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = stream.Close() }()
+	_, err = io.Copy(w, stream)
+	return err
+}

@@ -1,0 +1,257 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/spf13/cobra"
+
+	"github.com/payq/payq/internal/operator"
+	"github.com/payq/payq/postgres"
+)
+
+func (a *app) statsCommand() *cobra.Command {
+	var watch bool
+	cmd := a.command("stats", "Count the payments in each state.", 0, 0, func(ctx context.Context, _ []string) error {
+		return a.withAPI(ctx, func(c *client) error {
+			s, err := get[operator.Stats](ctx, c, "stats", nil)
+			if err != nil {
+				return err
+			}
+			if watch {
+				return a.watch(ctx, c, s)
+			}
+			return a.answer(s, row("status", runningOrPaused(s)), row("ready", s.Ready), row("delayed", s.Delayed), row("blocked", s.Blocked),
+				row("in flight", s.InFlight), row("dead", s.Dead), row("finished ids", s.Remembered), row("oldest wait", oldestWait(s)))
+		})
+	})
+	cmd.Flags().BoolVar(&watch, "watch", false, "add a line each second, until Ctrl-C")
+	return cmd
+}
+
+func runningOrPaused(s operator.Stats) string {
+	if s.PausedUntil.IsZero() {
+		return "not paused"
+	}
+	return "PAUSED until " + operator.FormatTime(s.PausedUntil)
+}
+
+func oldestWait(s operator.Stats) time.Duration {
+	return time.Duration(s.OldestReady).Truncate(time.Second)
+}
+
+// watch goes on through failures, since a restart of the service is often what is being watched.
+func (a *app) watch(ctx context.Context, c *client, s operator.Stats) error {
+	if a.dir != "" {
+		a.note("The journal was read once, so these figures won't change. Watch a running service with --url.")
+	}
+	var failure error
+	for {
+		if failure != nil {
+			a.report(ctx, failure)
+		} else if err := a.answer(s, line("%s  ready %d  delayed %d  blocked %d  in flight %d  dead %d  oldest wait %v  %s",
+			operator.FormatTime(time.Now()), s.Ready, s.Delayed, s.Blocked, s.InFlight, s.Dead, oldestWait(s), runningOrPaused(s))); err != nil {
+			return err
+		}
+		select {
+		case <-time.After(time.Second):
+			s, failure = get[operator.Stats](ctx, c, "stats", nil)
+		case <-ctx.Done():
+		}
+		if ctx.Err() != nil {
+			return nil
+		}
+	}
+}
+
+func (a *app) queuesCommand() *cobra.Command {
+	return a.command("queues", "List the queues in a PostgreSQL schema.", 0, 0, func(ctx context.Context, _ []string) error {
+		if a.db == "" {
+			return usagef("queues needs --db: a journal or an admin URL is one queue")
+		}
+		return a.withPool(ctx, func(pool *pgxpool.Pool) error {
+			names, err := postgres.Queues(ctx, pool, a.schema)
+			if err == nil && len(names) == 0 {
+				a.note("Schema %q has no queues.", a.schema)
+			}
+			for _, name := range names {
+				err = cmp.Or(err, a.answer(map[string]string{"name": name}, row(name)))
+			}
+			return err
+		})
+	})
+}
+
+func (a *app) showCommand() *cobra.Command {
+	return a.command("show ID", "Show one payment, and why it is waiting.", 1, 1, func(ctx context.Context, args []string) error {
+		return a.withAPI(ctx, func(c *client) error {
+			d, err := get[operator.Detail](ctx, c, "payment", url.Values{"id": args})
+			if err != nil {
+				return err
+			}
+			return a.answer(d, detailRows(d)...)
+		})
+	})
+}
+
+func detailRows(d operator.Detail) [][]string {
+	rows := [][]string{row("id", d.ID), row("state", d.State), row("why", d.Why)}
+	if d.Amount > 0 {
+		rows = append(rows, row("amount", fmt.Sprintf("%d %s (minor units)", d.Amount, d.Currency)), row("attempts", d.Deliveries))
+	}
+	if d.Priority != 0 {
+		rows = append(rows, row("priority", d.Priority))
+	}
+	rows = append(rows, row("group", d.Group), row("submitted", formatTime(d.SubmittedAt)), row("finished", formatTime(d.FinishedAt)), row("reason", d.Reason))
+	if d.MayBePaid {
+		rows = append(rows, row("caution", "It was handed to a worker, so it may have been paid."))
+	}
+	if d.KeyExpired {
+		rows = append(rows, row("caution", "The provider may have forgotten its idempotency key, and would then charge it again."))
+	}
+	if c := d.Contents; c != nil {
+		for _, h := range c.Headers {
+			rows = append(rows, row("header", h.Name+": "+h.Value))
+		}
+		rows = append(rows, row("body", c.Body), row("result", c.Result))
+	}
+	return slices.DeleteFunc(rows, func(cells []string) bool { return cells[1] == "" })
+}
+
+func formatTime(t time.Time) string {
+	if t.IsZero() {
+		return ""
+	}
+	return operator.FormatTime(t)
+}
+
+func (a *app) listCommand() *cobra.Command {
+	states := []string{"ready", "delayed", "blocked", "in_flight", "dead"}
+	var reason string
+	cmd := a.command("list STATE", "List the payments in one state, oldest first.\n\nSTATE is one of "+strings.Join(states, ", ")+".", 1, 1,
+		func(ctx context.Context, args []string) error {
+			state := strings.NewReplacer("-", "_", " ", "_").Replace(strings.ToLower(args[0]))
+			if !slices.Contains(states, state) {
+				return usagef("STATE is %q, and must be one of %s", args[0], strings.Join(states, ", "))
+			}
+			return a.list(ctx, "payments", url.Values{"state": {state}, "reason": {reason}})
+		})
+	cmd.ValidArgsFunction = cobra.FixedCompletions(states, cobra.ShellCompDirectiveNoFileComp)
+	cmd.Flags().StringVar(&reason, "reason", "", "list only those whose last failure contains `TEXT`")
+	return cmd
+}
+
+func (a *app) groupCommand() *cobra.Command {
+	return a.command("group NAME", "List a group's unfinished payments, in order.", 1, 1, func(ctx context.Context, args []string) error {
+		return a.list(ctx, "group", url.Values{"name": args})
+	})
+}
+
+// list prints every page of a listing.
+func (a *app) list(ctx context.Context, route string, query url.Values) error {
+	query.Set("limit", strconv.Itoa(operator.MaxPageSize))
+	return a.withAPI(ctx, func(c *client) error {
+		for listed := 0; ; {
+			var page operator.Page
+			err := a.while("Listing", func() (err error) {
+				page, err = get[operator.Page](ctx, c, route, query)
+				return err
+			})
+			if err != nil && listed > 0 {
+				return fmt.Errorf("stopped after %s: %w", count(listed, "payment"), err)
+			}
+			if err = cmp.Or(err, a.printPayments(page.Payments)); err != nil {
+				return err
+			}
+			listed += len(page.Payments)
+			if page.Next == "" {
+				a.note("%s.", describe(page.Total, "payment"))
+				return nil
+			}
+			query.Set("after", page.Next)
+		}
+	})
+}
+
+func (a *app) printPayments(payments []operator.Payment) (err error) {
+	if !a.json {
+		return writeRows(a.out, paymentRows(payments))
+	}
+	for i := 0; i < len(payments) && err == nil; i++ {
+		err = writeJSON(a.out, payments[i])
+	}
+	return err
+}
+
+func paymentRows(payments []operator.Payment) (rows [][]string) {
+	if len(payments) > 0 {
+		rows = append(rows, row("ID", "STATE", "MINOR UNITS", "GROUP", "ATTEMPTS", "SUBMITTED", "NOTE"))
+	}
+	for _, p := range payments {
+		note := p.Reason
+		if !p.VisibleAt.IsZero() {
+			note = strings.TrimSpace("until " + formatTime(p.VisibleAt) + " " + cmp.Or(p.Owner, p.Reason))
+		}
+		rows = append(rows, row(p.ID, p.State, fmt.Sprint(p.Amount, " ", p.Currency), cmp.Or(p.Group, "-"), p.Deliveries, formatTime(p.SubmittedAt), cmp.Or(note, "-")))
+	}
+	return rows
+}
+
+func (a *app) reasonsCommand() *cobra.Command {
+	return a.command("reasons", `Count the dead letters by why they died.
+
+Reasons that differ only in ids and numbers are counted together, with # in their place.
+To select the dead letters of one line, give that line's reason to --pattern.`, 0, 0, func(ctx context.Context, _ []string) error {
+		return a.withAPI(ctx, func(c *client) error {
+			all, err := get[operator.Reasons](ctx, c, "reasons", nil)
+			if err != nil {
+				return err
+			}
+			var rows [][]string
+			if all.Total.Count > 0 {
+				rows = append(rows, row("COUNT", "MINOR UNITS", "FIRST DIED", "LAST DIED", "REASON"))
+			}
+			for _, r := range all.Reasons {
+				rows = append(rows, row(r.Count, sums(r.Tally), formatTime(r.Oldest), formatTime(r.Newest), r.Pattern))
+			}
+			if all.Other > 0 {
+				rows = append(rows, row(all.Other, "", "", "", "(rarer reasons)"))
+			}
+			defer a.note("%s.", describe(all.Total, "dead letter"))
+			return a.answer(all, rows...)
+		})
+	})
+}
+
+func count(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprint(n, " ", noun)
+}
+
+func sums(t operator.Tally) string {
+	var parts []string
+	for _, sum := range t.Sums {
+		parts = append(parts, sum.Amount.String()+" "+cmp.Or(sum.Currency, "without a currency"))
+	}
+	if t.Unsummed > 0 {
+		parts = append(parts, count(t.Unsummed, "payment")+" in other currencies")
+	}
+	return strings.Join(parts, ", ")
+}
+
+// describe returns a text such as "2 payments (300 EUR, 50 USD, in minor units)".
+func describe(t operator.Tally, noun string) string {
+	if t.Count == 0 {
+		return count(0, noun)
+	}
+	return fmt.Sprintf("%s (%s, in minor units)", count(t.Count, noun), sums(t))
+}

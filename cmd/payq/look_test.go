@@ -1,0 +1,92 @@
+package main
+
+import (
+	"path/filepath"
+	"strings"
+	"testing"
+	"unicode"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq/internal/export"
+	"github.com/payq/payq/internal/operator"
+)
+
+func TestLookingShowsTheSameOnEveryTarget(t *testing.T) {
+	entries := append(append(outage(3), stuckGroup("g")...), ready("r"), completed("c"))
+	onEveryTarget(t, entries, func(t *testing.T, f flags) {
+		assert.Regexp(t, `(?s)not paused.*ready +1\n.*blocked +1\n.*dead +4\nfinished ids +1\n`, f.run(t, 0, "stats").out)
+		assert.Regexp(t, `\n3 +300 EUR .* gateway timeout \(request #\)\n1 +100 EUR .* declined\n`, f.run(t, 0, "reasons").out)
+		assert.Equal(t, 4, decode[operator.Reasons](t, f.run(t, 0, "reasons", "--json").out).Total.Count)
+		assert.Regexp(t, `\ng-authorize +dead .*\ng-capture +blocked `, f.run(t, 0, "group", "g").out)
+		assert.Contains(t, f.run(t, 0, "show", "g-capture").out, "g-authorize, is dead")
+		assert.Contains(t, f.run(t, 0, "show", "p-0").out, "may have been paid")
+		assert.Contains(t, f.run(t, 0, "show", "c").out, "completed")
+		assert.Contains(t, f.run(t, 1, "show", "nobody").log, `"nobody"`)
+		assert.Equal(t, "0 payments.\n", f.run(t, 0, "list", "In-Flight").log)
+
+		listed := f.run(t, 0, "list", "dead", "--reason", "7001", "--json")
+		assert.Equal(t, "p-1", decode[operator.Payment](t, listed.out).ID)
+		assert.Equal(t, "1 payment (100 EUR, in minor units).\n", listed.log)
+	})
+}
+
+func TestListPrintsEveryPage(t *testing.T) {
+	const n = operator.MaxPageSize + 1
+	out := inJournal(t, outage(n)...).run(t, 0, "--json", "list", "dead").out
+	lines := map[string]bool{}
+	for line := range strings.Lines(out) {
+		lines[line] = true
+	}
+	assert.Equal(t, []int{n, n}, []int{len(lines), strings.Count(out, "\n")})
+}
+
+func TestLookingChangesNoFile(t *testing.T) {
+	backup := filepath.Join(t.TempDir(), "backup")
+	for _, f := range []flags{releasedJournal(t), inJournal(t, outage(2)...)} {
+		before := filesOf(t, f[1])
+		for _, command := range []string{
+			"stats", "reasons", "list dead", "group g", "export " + backup, "salvage -",
+			"redrive --all --force --dry-run --yes", "import --dry-run " + backup,
+		} {
+			f.run(t, 0, strings.Fields(command)...)
+		}
+		for _, refused := range []string{"show nobody", "resolve nobody", "cancel nobody", "redrive --all --force", "import " + backup} {
+			f.run(t, 1, strings.Fields(refused)...)
+		}
+		assert.Equal(t, before, filesOf(t, f[1]))
+	}
+}
+
+func TestUsersTextCannotActOnATerminal(t *testing.T) {
+	const id, text = "a\u202eb", "\x1b[2J\u009b\u202e\u200b\U000e0041\x7f\r\n\tforged"
+	e := dead(id, text)
+	e.Group, e.Currency, e.Body, e.Headers = id, "E\u202e", text+"\xff", export.Headers{text: text}
+	f := inJournal(t, e)
+	for _, args := range [][]string{
+		{"show", id}, {"list", "dead"}, {"group", id}, {"reasons"}, {"cancel", id, "--dry-run"}, {"show", text}, {"list", text}, {text}, {"--" + text},
+	} {
+		for _, format := range []string{"--json=false", "--json"} {
+			all := runWith(t.Context(), nil, append(f.with(format), args...)...).String()
+			assert.Negative(t, strings.IndexFunc(all, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }), "%q", all)
+			assert.NotRegexp(t, `\n\s*forged`, all)
+		}
+	}
+	shown := f.show(t, id)
+	assert.Equal(t, []string{id, text, text + "\xff"}, []string{shown.ID, shown.Reason, string(shown.Contents.Body)})
+}
+
+func TestEveryValidIDCanBeReached(t *testing.T) {
+	ids := []string{"-7", "--all", "..", "a/../b", "50%?#&=+", "two words", "stats", "é"}
+	var entries []export.Entry
+	for _, id := range ids {
+		entries = append(entries, dead(id, "declined"))
+	}
+	f := inService(t, entries...)
+	for i, id := range ids {
+		f.run(t, 0, "redrive", "--", id)
+		f.requireStates(t, id, "ready")
+		require.Equal(t, i+1, f.stats(t).Ready)
+	}
+}

@@ -1,0 +1,198 @@
+// Command payq looks at, mends, backs up and moves a payq queue, in a journal, on
+// PostgreSQL or behind a service's admin handler. Install it with
+//
+//	go install github.com/payq/payq/cmd/payq@latest
+//
+// and run "payq help". docs/runbooks.md shows it at work.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"strings"
+	"syscall"
+	"time"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	"github.com/payq/payq/internal/spec"
+)
+
+const overview = `payq looks at, mends, backs up and moves a payment queue. Name the queue in one of three ways:
+
+  --url  a running service, through its admin handler, with the token in PAYQ_TOKEN
+  --db   a queue on PostgreSQL, whether or not its services are running
+  --dir  a journal that no service has open
+
+PAYQ_URL, PAYQ_DB, PAYQ_DIR, PAYQ_SCHEMA and PAYQ_QUEUE stand in for the flags, and a flag
+wins. Other users can see a command line, so keep a password in PAYQ_DB, PGPASSWORD or ~/.pgpass.
+
+Looking changes no file, and only import creates a queue. With --db or --dir the service's
+Retention isn't known, so an id that you cancel or resolve is remembered for ever.
+
+Amounts are in minor units, such as cents. Put -- before an id that begins with a dash.
+The exit code is 0 for success, 1 for a failure and 2 for bad usage.`
+
+func main() {
+	// A process that dies with a journal open leaves every ready payment marked as possibly
+	// delivered. So a closed pipe or a lost terminal must not kill it, and only a second signal does.
+	signal.Ignore(syscall.SIGPIPE)
+	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+		signals = append(signals, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), signals...)
+	context.AfterFunc(ctx, stop)
+	os.Exit(run(ctx, os.Args[1:], console{in: os.Stdin, out: os.Stdout, log: os.Stderr}))
+}
+
+// An app is one run of the command.
+type app struct {
+	console
+	target
+	yes, dryRun bool
+	keyLifetime time.Duration
+	started     bool // the command line was accepted
+}
+
+// A usageError is a mistake on the command line.
+type usageError struct{ error }
+
+func (e usageError) Unwrap() error { return e.error }
+
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// run returns the exit code.
+func run(ctx context.Context, args []string, streams console) int {
+	a := &app{console: streams}
+	root := a.rootCommand()
+	root.SetArgs(args)
+	root.SetOut(a.out)
+	root.SetErr(a.log)
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	switch {
+	case !a.started || errors.As(err, new(usageError)):
+		a.report(ctx, err)
+		a.note("Run `%s --help` for its usage.", cmd.CommandPath())
+		return 2
+	case errors.Is(err, syscall.EPIPE) && cmd.GroupID == lookingGroup && errors.As(err, new(*os.PathError)):
+		return 1 // the reader, such as head, has seen enough
+	}
+	a.report(ctx, err)
+	return 1
+}
+
+// report prints an error without its secrets, and adapts the libraries' wording to a command line.
+func (a *app) report(ctx context.Context, err error) {
+	rewording := []string{"payq: ", "", "\n\t", " ", "call postgres.Migrate", "check --schema, or run `payq migrate`"}
+	if ctx.Err() != nil {
+		rewording = append(rewording, ctx.Err().Error(), "interrupted", context.Cause(ctx).Error(), "interrupted")
+	}
+	a.note("payq: %s", strings.NewReplacer(rewording...).Replace(redact(err.Error())))
+}
+
+func (a *app) rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use: "payq", Long: overview, SilenceErrors: true, SilenceUsage: true, SuggestionsMinimumDistance: 2,
+		Args: cobra.ArbitraryArgs,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return usagef("a command is missing")
+			}
+			if similar := cmd.SuggestionsFor(args[0]); len(similar) > 0 {
+				return usagef("unknown command %q: did you mean %s?", args[0], strings.Join(similar, " or "))
+			}
+			return usagef("unknown command %q", args[0])
+		},
+	}
+	if build, ok := debug.ReadBuildInfo(); ok {
+		root.Version = build.Main.Version
+	}
+	root.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		if strings.HasPrefix(err.Error(), "unknown shorthand") {
+			return fmt.Errorf("%w (flags take two dashes, and an id that begins with a dash goes after --)", err)
+		}
+		return err
+	})
+
+	flags := root.PersistentFlags()
+	a.addFlags(flags)
+	_ = root.MarkPersistentFlagDirname("dir") // it fails only for an unknown flag
+	flags.BoolVar(&a.json, "json", false, "answer in JSON, with one value on each line")
+	flags.BoolVarP(&a.yes, "yes", "y", false, "go ahead without asking")
+	flags.Func("key-lifetime", "the provider remembers an idempotency key for this `DURATION` (default: the service's setting, or 24h)",
+		func(text string) (err error) {
+			a.keyLifetime, err = parseDuration(text)
+			return err
+		})
+
+	group := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title})
+		for _, cmd := range commands {
+			cmd.GroupID = title
+			root.AddCommand(cmd)
+		}
+	}
+	group(lookingGroup, a.statsCommand(), a.queuesCommand(), a.showCommand(), a.listCommand(), a.groupCommand(), a.reasonsCommand())
+	group("Mending:", a.redriveCommand(), a.cancelCommand(), a.resolveCommand(), a.pauseCommand(), a.resumeCommand(), a.uiCommand())
+	group("Backing up and moving:", a.exportCommand(), a.importCommand(), a.salvageCommand(), a.migrateCommand())
+	return root
+}
+
+const lookingGroup = "Looking:"
+
+// command makes a subcommand. The first line of help is its summary.
+func (a *app) command(use, help string, minArgs, maxArgs int, do func(ctx context.Context, args []string) error) *cobra.Command {
+	summary, _, _ := strings.Cut(help, "\n")
+	return &cobra.Command{
+		Use: use, Short: strings.TrimSuffix(summary, "."), Long: help, ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) < minArgs || len(args) > maxArgs {
+				return usagef("wrong number of arguments for `payq %s`", use)
+			}
+			if err := a.chooseTarget(cmd.Flags()); err != nil {
+				return err
+			}
+			a.started = true
+			return do(cmd.Context(), args)
+		},
+	}
+}
+
+func (a *app) withDryRun(cmd *cobra.Command) *cobra.Command {
+	cmd.Flags().BoolVar(&a.dryRun, "dry-run", false, "only show what would be done")
+	return cmd
+}
+
+// confirm returns nil if the change that was just described may go ahead.
+func (a *app) confirm(ctx context.Context, question string) error {
+	if a.yes {
+		return nil
+	}
+	return a.ask(ctx, question)
+}
+
+func parseDuration(text string) (time.Duration, error) {
+	d, err := time.ParseDuration(text)
+	if err != nil || d <= 0 || d > spec.MaxDuration {
+		return 0, usagef("%q is not a duration above zero and within ten years, such as 90s, 30m or 48h", text)
+	}
+	return d, nil
+}
+
+// checkText refuses what can't name a payment, a group or a reason. JSON would repair
+// invalid UTF-8, and an empty text is usually a shell variable that wasn't set.
+func checkText(what, text string) error {
+	if strings.TrimSpace(text) == "" || !utf8.ValidString(text) {
+		return usagef("%s is %q, and must be UTF-8 text that isn't blank", what, text)
+	}
+	return nil
+}

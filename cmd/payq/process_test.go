@@ -1,0 +1,217 @@
+//go:build unix
+
+package main
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/creack/pty"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq/internal/operator"
+)
+
+const ctrlC = "\x03"
+
+// install puts the command on the PATH.
+func install(t *testing.T) {
+	self, err := os.Executable()
+	require.NoError(t, err)
+	dir := t.TempDir()
+	require.NoError(t, os.Symlink(self, filepath.Join(dir, "payq")))
+	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
+	t.Setenv("GORACE", "atexit_sleep_ms=0")
+}
+
+// A terminal is a process on a pseudo-terminal.
+type terminal struct {
+	t      *testing.T
+	cmd    *exec.Cmd
+	tty    *os.File
+	screen []byte
+}
+
+func startOnTerminal(t *testing.T, program string, args ...string) *terminal {
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute) // killing the process ends every read
+	cmd := exec.CommandContext(ctx, program, args...)
+	tty, err := pty.Start(cmd)
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		cancel()
+		_, _ = tty.Close(), cmd.Wait()
+	})
+	return &terminal{t: t, cmd: cmd, tty: tty}
+}
+
+// await reads until the screen matches, and returns the match.
+func (s *terminal) await(pattern string) string {
+	s.t.Helper()
+	for buffer := make([]byte, 4096); ; {
+		if match := regexp.MustCompile(pattern).Find(s.screen); match != nil {
+			return string(match)
+		}
+		n, err := s.tty.Read(buffer)
+		require.NoError(s.t, err, "no %q in:\n%s", pattern, s.screen)
+		s.screen = append(s.screen, buffer[:n]...)
+	}
+}
+
+func (s *terminal) press(keys string) {
+	_, err := s.tty.WriteString(keys)
+	require.NoError(s.t, err)
+}
+
+// exit requires an exit code, and returns all that was shown.
+func (s *terminal) exit(code int) string {
+	s.t.Helper()
+	rest, _ := io.ReadAll(s.tty) // on Linux the end is an error
+	screen := string(s.screen) + string(rest)
+	_ = s.cmd.Wait()
+	require.Equal(s.t, code, s.cmd.ProcessState.ExitCode(), screen)
+	return screen
+}
+
+func TestOnlyYesAtThePromptChangesAnything(t *testing.T) {
+	install(t)
+	f := inJournal(t, outage(2)...)
+	before := filesOf(t, f[1])
+	answer := func(keys string, args ...string) *terminal {
+		s := startOnTerminal(t, "payq", f.with(args...)...)
+		s.await(`\[y/N\]`)
+		s.press(keys)
+		return s
+	}
+	for _, keys := range []string{"\n", "n\n", "yes please\n", ctrlC, "\x04"} {
+		assert.Contains(t, answer(keys, "redrive", "--all").exit(1), "nothing was changed", "%q", keys)
+	}
+	assert.Contains(t, answer("n\n", "cancel", "p-0").exit(1), "may have been paid")
+	require.Equal(t, before, filesOf(t, f[1]))
+
+	assert.Contains(t, answer(" Yes\n", "redrive", "--all").exit(0), "Redrove 2 payments.")
+	assert.Equal(t, 2, f.stats(t).Ready)
+}
+
+func TestCtrlCSaysExactlyHowFarARedriveGot(t *testing.T) {
+	install(t)
+	release := make(chan struct{})
+	f := beforeApply(t, openQueue(t, t.TempDir(), outage(1200)...), func(n int64) {
+		if n == 2 {
+			select {
+			case <-release:
+			case <-t.Context().Done():
+			}
+		}
+	})
+	s := startOnTerminal(t, "payq", f.with("redrive", "--all", "--yes")...)
+	s.await(`(?s)Redrove 500 of 1200.*Redrove 500 of 1200`)
+	s.press(ctrlC)
+	s.await("Stopping")
+	close(release)
+	assert.Contains(t, s.exit(1), "stopped after 1000 of 1200 payments")
+	assert.Equal(t, 1000, f.stats(t).Ready)
+}
+
+func TestASignalDuringAnExportLeavesNoFile(t *testing.T) {
+	install(t)
+	whole := exportOf(t, outage(100)...)
+	f := listen(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/jsonl")
+		_, _ = w.Write(whole[:len(whole)/2])
+		assert.NoError(t, http.NewResponseController(w).Flush())
+		<-r.Context().Done()
+	}))
+	dir := t.TempDir()
+	s := startOnTerminal(t, "payq", f.with("export", filepath.Join(dir, "backup"))...)
+	s.await(`Exporting: [1-9]\d* ids`)
+	require.NoError(t, s.cmd.Process.Signal(syscall.SIGTERM))
+	assert.Regexp(t, `not written, because the export stopped after \d+ ids: interrupted`, s.exit(1))
+	assert.Empty(t, filesOf(t, dir))
+
+	assert.Contains(t, startOnTerminal(t, "payq", f.with("export", "-")...).exit(2), "isn't written to a terminal")
+}
+
+func TestWatchFollowsTheQueueUntilCtrlC(t *testing.T) {
+	install(t)
+	f := inService(t, outage(1)...)
+	s := startOnTerminal(t, "payq", f.with("stats", "--watch")...)
+	s.await("dead 1")
+	f.run(t, 0, "redrive", "p-0")
+	s.await("ready 1 .* dead 0")
+	s.press(ctrlC)
+	s.exit(0)
+}
+
+func TestAClosedPipeDoesNotCrashTheJournal(t *testing.T) {
+	install(t)
+	f := inJournal(t, append(outage(2), ready("unsent"))...)
+	r, w, err := os.Pipe()
+	require.NoError(t, err)
+	require.NoError(t, r.Close())
+	defer func() { _ = w.Close() }()
+	logOf := func(args ...string) string {
+		var log strings.Builder
+		cmd := exec.Command("payq", f.with(args...)...)
+		cmd.Stdout, cmd.Stderr = w, &log
+		assert.EqualError(t, cmd.Run(), "exit status 1")
+		return log.String()
+	}
+	assert.Empty(t, logOf("list", "dead"))
+	assert.Contains(t, logOf("redrive", "--all", "--yes"), "broken pipe")
+	assert.Equal(t, 3, f.stats(t).Ready)
+	assert.False(t, f.show(t, "unsent").MayBePaid)
+}
+
+func TestTheUIAnswersOnlyToItsLink(t *testing.T) {
+	install(t)
+	for name, create := range map[string]func(*testing.T) flags{
+		"dir": func(t *testing.T) flags { return inJournal(t, outage(1)...) },
+		"db":  func(t *testing.T) flags { return inPostgres(t, outage(1)...) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := create(t)
+			s := startOnTerminal(t, "payq", f.with("ui")...)
+			link, origin := s.await(`http://127\.0\.0\.1:\d+/\w{26}/`), s.await(`http://127\.0\.0\.1:\d+`)
+			ask := func(method, address, host, body string) (int, string) {
+				request, err := http.NewRequestWithContext(t.Context(), method, address, strings.NewReader(body))
+				require.NoError(t, err)
+				request.Host, request.Close = host, true
+				answer, err := http.DefaultClient.Do(request)
+				require.NoError(t, err)
+				defer func() { _ = answer.Body.Close() }()
+				text, err := io.ReadAll(answer.Body)
+				require.NoError(t, err)
+				return answer.StatusCode, string(text)
+			}
+			for address, host := range map[string]string{
+				origin + "/": "", origin + "/api/stats": "", link[:len(link)-2] + "/api/stats": "", link + "api/stats": "shop.example",
+			} {
+				status, text := ask(http.MethodGet, address, host, "")
+				assert.Equal(t, http.StatusForbidden, status, address)
+				assert.NotContains(t, text, link[len(origin):])
+			}
+			status, page := ask(http.MethodGet, link, "localhost:8000", "")
+			assert.Equal(t, http.StatusOK, status)
+			assert.Contains(t, page, "<html")
+			_, stats := ask(http.MethodGet, link+"api/stats", "", "")
+			assert.Equal(t, 1, decode[operator.Stats](t, stats).Dead)
+			f.requireStates(t, "p-0", "dead") // looking holds no lock
+
+			status, _ = ask(http.MethodPost, link+"api/resolve", "", `{"id":"p-0"}`)
+			assert.Equal(t, http.StatusOK, status)
+			s.press(ctrlC)
+			assert.Contains(t, s.exit(0), "id=p-0")
+			f.requireStates(t, "p-0", "completed")
+		})
+	}
+}

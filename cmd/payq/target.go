@@ -1,0 +1,166 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/spf13/pflag"
+
+	"github.com/payq/payq"
+	"github.com/payq/payq/admin"
+	"github.com/payq/payq/postgres"
+)
+
+// A target says where the queue is. After chooseTarget, exactly one of db, dir and url is set.
+type target struct {
+	db, dir, url  string
+	schema, queue string
+}
+
+// addFlags leaves the environment to chooseTarget, because help prints the flags' defaults.
+func (t *target) addFlags(flags *pflag.FlagSet) {
+	flags.StringVar(&t.db, "db", "", "PostgreSQL's `URL`, or a string of keywords and values")
+	flags.StringVar(&t.schema, "schema", "payq", "the schema's `NAME`, with --db")
+	flags.StringVar(&t.queue, "queue", "default", "the queue's `NAME`, with --db")
+	flags.StringVar(&t.dir, "dir", "", "a journal's `DIRECTORY`")
+	flags.StringVar(&t.url, "url", "", "the `URL` at which a service has mounted its admin handler")
+}
+
+// chooseTarget takes from the environment what the flags leave open.
+func (t *target) chooseTarget(flags *pflag.FlagSet) error {
+	targetByFlag := flags.Changed("db") || flags.Changed("dir") || flags.Changed("url")
+	var given []string
+	for _, name := range []string{"db", "dir", "url", "schema", "queue"} {
+		flag, isTarget := flags.Lookup(name), name != "schema" && name != "queue"
+		source, variable := "--"+name, "PAYQ_"+strings.ToUpper(name)
+		if value := os.Getenv(variable); value != "" && !flag.Changed && (!isTarget || !targetByFlag) {
+			source, _ = variable, flag.Value.Set(value) // any text is a valid string
+		}
+		switch empty := flag.Value.String() == ""; {
+		case flag.Changed && empty: // an unset shell variable must not select another queue
+			return usagef("%s is empty", source)
+		case flag.Changed && !isTarget && t.db == "":
+			return usagef("%s goes only with --db", source)
+		case isTarget && !empty:
+			given = append(given, source)
+		}
+	}
+	switch {
+	case len(given) == 0:
+		return usagef("say where the queue is, with --url, --db or --dir, or with PAYQ_URL, PAYQ_DB or PAYQ_DIR")
+	case len(given) > 1:
+		return usagef("%s each name a queue: give only one", strings.Join(given, " and "))
+	case strings.Contains(t.dir, "://"):
+		return usagef("%s takes a directory: use --db or --url for a URL", given[0])
+	}
+	return nil
+}
+
+// String names the queue without any secret.
+func (t *target) String() string {
+	if t.db != "" {
+		return fmt.Sprintf("queue %q of schema %q", t.queue, t.schema)
+	}
+	return redact(cmp.Or(t.dir, t.url))
+}
+
+// withPool runs do with a pool on the target's database.
+func (t *target) withPool(ctx context.Context, do func(*pgxpool.Pool) error) error {
+	cfg, err := parseDatabase(t.db)
+	if err != nil {
+		return err
+	}
+	cfg.ConnConfig.ConnectTimeout = cmp.Or(cfg.ConnConfig.ConnectTimeout, 10*time.Second)
+	pool, err := pgxpool.NewWithConfig(ctx, cfg)
+	if err != nil {
+		return err
+	}
+	defer pool.Close()
+	return do(pool)
+}
+
+// withPostgres opens the target's queue, and creates it if it is missing.
+func (t *target) withPostgres(ctx context.Context, pool *pgxpool.Pool, do func(*postgres.Queue) error) error {
+	q, err := postgres.New(ctx, pool, postgres.Config{Schema: t.schema, Name: t.queue})
+	if err != nil {
+		return err
+	}
+	return cmp.Or(do(q), q.Close())
+}
+
+// withQueue runs do on the queue of --db or --dir, which must exist.
+func (a *app) withQueue(ctx context.Context, do func(admin.Queue) error) error {
+	if a.dir != "" {
+		j, err := a.loadJournal(ctx)
+		if err != nil {
+			return err
+		}
+		return cmp.Or(do(j), j.Close())
+	}
+	return a.withPool(ctx, func(pool *pgxpool.Pool) error {
+		names, err := postgres.Queues(ctx, pool, a.schema)
+		if err != nil {
+			return err
+		}
+		if !slices.Contains(names, a.queue) {
+			return fmt.Errorf("schema %q has no queue %q: `payq queues` lists the names for --queue", a.schema, a.queue)
+		}
+		return a.withPostgres(ctx, pool, func(q *postgres.Queue) error { return do(q) })
+	})
+}
+
+func (a *app) loadJournal(ctx context.Context) (j *journalQueue, err error) {
+	err = a.while("Reading the journal", func() error {
+		j, err = loadJournal(ctx, a.dir)
+		return err
+	})
+	return j, adviseOnJournal(err)
+}
+
+func adviseOnJournal(err error) error {
+	switch {
+	case errors.Is(err, payq.ErrLocked):
+		return fmt.Errorf("%w: reach a running service with --url, or stop it first", err)
+	case errors.Is(err, payq.ErrCorrupt):
+		return fmt.Errorf("%w: `payq salvage` can read what is left", err)
+	}
+	return err
+}
+
+// handler serves a queue that this process has opened. Whoever can call it may do anything.
+func (a *app) handler(q admin.Queue, log slog.Handler) (http.Handler, error) {
+	return admin.NewHandler(q, admin.Config{
+		Name: cmp.Or(a.dir, a.queue), KeyLifetime: a.keyLifetime, Logger: slog.New(log),
+		Authorize: func(*http.Request, admin.Permission) (string, bool) { return "payq command", true },
+	})
+}
+
+// withAPI runs do with a client of the admin API, which is a service's or this process's own.
+func (a *app) withAPI(ctx context.Context, do func(*client) error) error {
+	if a.url != "" {
+		c, err := newRemoteClient(a.url)
+		if err != nil {
+			return err
+		}
+		defer c.http.CloseIdleConnections()
+		return do(c)
+	}
+	return a.withQueue(ctx, func(q admin.Queue) error {
+		h, err := a.handler(q, slog.DiscardHandler)
+		if err != nil {
+			return err
+		}
+		c := newLocalClient(h)
+		c.journal, _ = q.(*journalQueue)
+		return do(c)
+	})
+}

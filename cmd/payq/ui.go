@@ -1,0 +1,77 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/subtle"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/payq/payq/admin"
+)
+
+func (a *app) uiCommand() *cobra.Command {
+	var port uint16
+	cmd := a.command("ui", `Serve the admin pages on this machine, until Ctrl-C.
+
+It listens on 127.0.0.1 only, and prints a link that is new each time. Whoever has the link can
+see and change the queue, so keep it to yourself. From another machine, forward the port with ssh -L.
+
+A journal is shown as it was when ui started. From your first change until Ctrl-C it is
+locked, and its service can't start.`, 0, 0, func(ctx context.Context, _ []string) error {
+		if a.url != "" {
+			return usagef("ui needs --db or --dir: the address of --url already serves the pages, so open it in a browser")
+		}
+		return a.withQueue(ctx, func(q admin.Queue) error { return a.serve(ctx, q, port) })
+	})
+	cmd.Flags().Uint16Var(&port, "port", 0, "the `PORT` to listen on (default: any that is free)")
+	return cmd
+}
+
+func (a *app) serve(ctx context.Context, q admin.Queue, port uint16) error {
+	pages, err := a.handler(q, slog.NewTextHandler(a.log, nil))
+	if err != nil {
+		return err
+	}
+	listener, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port))
+	if err != nil {
+		return err
+	}
+	secret := rand.Text()
+	link := fmt.Sprintf("http://%s/%s/", listener.Addr(), secret)
+	if err := a.answer(map[string]string{"url": link}, row(link)); err != nil {
+		return errors.Join(err, listener.Close())
+	}
+	a.note("Open that link, and keep it to yourself. Ctrl-C stops the server.")
+
+	server := &http.Server{Handler: private(secret, pages), ReadHeaderTimeout: 10 * time.Second}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}
+
+// private serves pages below a secret path, since every user of the machine can reach loopback.
+// A cookie wouldn't do: browsers send it to all of a host's ports, whoever listens there.
+// The Host check keeps out a web page whose own name has been pointed at 127.0.0.1.
+func private(secret string, pages http.Handler) http.Handler {
+	pages = http.StripPrefix("/"+secret, pages)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		host := (&url.URL{Host: r.Host}).Hostname()
+		given, _, below := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
+		if host != "127.0.0.1" && host != "localhost" || !below || subtle.ConstantTimeCompare([]byte(given), []byte(secret)) != 1 {
+			http.Error(w, "Open the whole link that payq ui printed.", http.StatusForbidden)
+			return
+		}
+		pages.ServeHTTP(w, r)
+	})
+}
