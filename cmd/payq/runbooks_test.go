@@ -1,0 +1,166 @@
+//go:build unix
+
+package main
+
+import (
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/payq/payq"
+)
+
+// A runbook has the blocks of commands under one heading of docs/runbooks.md.
+type runbook struct {
+	t      *testing.T
+	blocks []string
+	ran    map[int]bool
+}
+
+// openRunbook moves to an empty directory. The test fails unless it runs every block.
+func openRunbook(t *testing.T, title string) *runbook {
+	page, err := os.ReadFile("../../docs/runbooks.md")
+	require.NoError(t, err)
+	require.Equal(t, 6, strings.Count(string(page), "\n## "), "each runbook needs a test")
+	_, section, found := strings.Cut(string(page), "\n## "+title+"\n")
+	require.True(t, found)
+	section, _, _ = strings.Cut(section, "\n## ")
+
+	b := &runbook{t: t, ran: map[int]bool{}}
+	for _, match := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section, -1) {
+		b.blocks = append(b.blocks, match[1])
+	}
+	install(t)
+	t.Chdir(t.TempDir())
+	t.Cleanup(func() {
+		assert.True(t, t.Failed() || t.Skipped() || len(b.ran) == len(b.blocks), "a block was not run")
+	})
+	return b
+}
+
+// run runs a block, counted from 1, in a shell on a terminal, and answers yes to a question.
+func (b *runbook) run(block, code int) string {
+	b.t.Helper()
+	b.ran[block] = true
+	s := startOnTerminal(b.t, "sh", "-ec", b.blocks[block-1])
+	s.press("y\n")
+	return s.exit(code)
+}
+
+// use puts a target in the environment.
+func (f flags) use(t *testing.T) flags {
+	for i := 0; i < len(f); i += 2 {
+		t.Setenv("PAYQ_"+strings.ToUpper(f[i][2:]), f[i+1])
+	}
+	return f
+}
+
+func pay(t *testing.T, q *payq.Queue) string {
+	m, err := q.TryReceive(t.Context())
+	require.NoError(t, err)
+	require.NoError(t, q.Ack(t.Context(), m.ID, m.Receipt))
+	return m.ID
+}
+
+func TestRunbookDeadLettersAfterAnOutage(t *testing.T) {
+	b := openRunbook(t, "Dead letters after an outage")
+	f := inService(t, append(outage(20), dead("order-19", "card expired"),
+		twoDaysOld(dead("order-17", "gateway timeout (request 1)")), twoDaysOld(dead("order-18", "gateway timeout (request 2)")))...).use(t)
+
+	assert.Regexp(t, `(?s)22 +2200 EUR.*20 payments \(2000 EUR`, b.run(1, 0))
+	assert.Zero(t, f.stats(t).Ready)
+	assert.Contains(t, b.run(2, 1), "held back 2 payments")
+	assert.Equal(t, 20, f.stats(t).Ready)
+	b.run(3, 0)
+	b.run(4, 0)
+	f.requireStates(t, "order-17", "completed", "order-18", "ready", "order-19", "canceled")
+}
+
+func TestRunbookAStuckGroup(t *testing.T) {
+	b := openRunbook(t, "A stuck group")
+	for block, want := range map[int][2]string{2: {"ready", "blocked"}, 3: {"completed", "ready"}, 4: {"canceled", "canceled"}} {
+		f := inService(t, stuckGroup("order-42")...).use(t)
+		assert.Contains(t, b.run(1, 0), "order-42-authorize, is dead")
+		b.run(block, 0)
+		f.requireStates(t, "order-42-authorize", want[0], "order-42-capture", want[1])
+	}
+}
+
+func TestRunbookAProvidersOutage(t *testing.T) {
+	b := openRunbook(t, "A provider's outage")
+	q := openQueue(t, "payments", append(outage(1), ready("order-1"))...)
+	listen(t, adminHandler(t, q)).use(t)
+
+	assert.Contains(t, b.run(1, 0), "PAUSED")
+	_, err := q.TryReceive(t.Context())
+	require.ErrorIs(t, err, payq.ErrEmpty)
+	assert.Contains(t, b.run(2, 0), "gateway timeout")
+	assert.Equal(t, "order-1", pay(t, q))
+}
+
+func TestRunbookABackupAndItsRestore(t *testing.T) {
+	for _, restored := range []flags{{"--dir", "restored"}, {"--queue", "restored"}} {
+		t.Run(restored[0], func(t *testing.T) {
+			b := openRunbook(t, "A backup and its restore")
+			entries := append(stuckGroup("g"), completed("order-6"), ready("order-7"), ready("order-8"), ready("order-9"))
+			if restored[0] == "--dir" {
+				inService(t, entries...).use(t)
+			} else {
+				inPostgres(t, entries...).use(t)
+				for i := range b.blocks {
+					b.blocks[i] = strings.ReplaceAll(b.blocks[i], "--dir restored", "--queue restored")
+				}
+			}
+			b.run(1, 0)
+			assert.Contains(t, b.run(2, 0), "5 unfinished payments")
+			assert.Contains(t, b.run(3, 0), "PAUSED")
+			b.run(4, 0)
+			unfinished, err := os.ReadFile("unfinished.jsonl")
+			require.NoError(t, err)
+			assert.Equal(t, 4, strings.Count(string(unfinished), "\n"))
+			b.run(5, 0)
+			b.run(6, 0)
+			restored.requireStates(t, "order-6", "completed", "order-7", "canceled", "order-8", "ready", "order-9", "canceled", "g-capture", "blocked")
+			assert.Zero(t, restored.stats(t).PausedUntil)
+		})
+	}
+}
+
+func TestRunbookADamagedJournal(t *testing.T) {
+	b := openRunbook(t, "A damaged journal")
+	q := openQueue(t, "payments", ready("order-3"))
+	require.NoError(t, q.Submit(t.Context(), payq.Payment{ID: "order-5", Amount: 100, Priority: payq.PriorityLow}))
+	require.Equal(t, "order-3", pay(t, q))
+	require.NoError(t, q.Close())
+	damageRecord(t, "payments", "order-3")
+	_, err := payq.Open("payments", payq.Config{})
+	require.ErrorIs(t, err, payq.ErrCorrupt)
+
+	assert.Contains(t, b.run(1, 0), "payq-0000000001.log at offset")
+	assert.Regexp(t, `(?s)order-3 +dead.*order-5 +dead`, b.run(2, 0))
+	b.run(3, 0)
+	b.run(4, 0)
+	q = openQueue(t, "payments")
+	assert.Equal(t, "order-5", pay(t, q))
+	assert.ErrorIs(t, q.Submit(t.Context(), payq.Payment{ID: "order-3", Amount: 100, Currency: "EUR"}), payq.ErrDuplicate)
+}
+
+func TestRunbookMovingFromAJournalToPostgreSQL(t *testing.T) {
+	b := openRunbook(t, "Moving from a journal to PostgreSQL")
+	newSchema(t).use(t)
+	q := openQueue(t, "payments", append(stuckGroup("g"), completed("c"), ready("r"))...)
+
+	b.run(1, 0)
+	require.NoError(t, q.Close())
+	b.run(2, 0)
+	counts := regexp.MustCompile(`(?s)ready.*?finished ids +\d+`).FindAllString(b.run(3, 0), -1)
+	require.Len(t, counts, 2)
+	assert.Equal(t, counts[0], counts[1])
+	b.run(4, 0)
+	assert.NoDirExists(t, "payments")
+	flags{"--queue", "payments"}.requireStates(t, "g-authorize", "dead", "g-capture", "blocked", "c", "completed", "r", "ready")
+}
