@@ -3,6 +3,8 @@ package journal
 const (
 	// chunkBytes holds a typical batch, so that it takes one write.
 	chunkBytes = 128 << 10
+	// Chunks start at this size and double, so that a quiet log stays small.
+	firstChunkBytes = 4 << 10
 	// spareChunks bounds what an idle log keeps, at 512 KiB.
 	spareChunks = 4
 )
@@ -11,43 +13,48 @@ const (
 // chunks, so that an append never copies earlier frames under the caller's lock.
 // No frame spans two chunks.
 type buffer struct {
-	chunks    [][]byte
+	last      []byte // the chunk that takes new frames
 	size      int
+	chunks    [][]byte // those before last
+	chunkSize int      // of new chunks
 	spare     [][]byte
 	spareList [][]byte // empty; the next value of chunks
 }
 
 func (b *buffer) add(record []byte) {
 	need := frameHeaderBytes + len(record)
-	last := len(b.chunks) - 1
-	if last < 0 || cap(b.chunks[last])-len(b.chunks[last]) < need {
-		b.chunks = append(b.chunks, b.newChunk(need))
-		last++
+	if cap(b.last)-len(b.last) < need {
+		b.startChunk(need)
 	}
-	b.chunks[last] = appendFrame(b.chunks[last], record)
+	b.last = appendFrame(b.last, record)
 	b.size += need
 }
 
-func (b *buffer) newChunk(need int) []byte {
-	last := len(b.spare) - 1
-	if last < 0 || need > chunkBytes {
-		return make([]byte, 0, max(need, chunkBytes))
+// startChunk gives last room for need bytes.
+func (b *buffer) startChunk(need int) {
+	if b.last != nil {
+		b.chunks = append(b.chunks, b.last)
 	}
-	chunk := b.spare[last]
-	b.spare = b.spare[:last]
-	return chunk
+	for b.chunkSize < min(b.size+need, chunkBytes) {
+		b.chunkSize, b.spare = max(2*b.chunkSize, firstChunkBytes), nil
+	}
+	if n := len(b.spare); n > 0 && need <= b.chunkSize {
+		b.last, b.spare = b.spare[n-1], b.spare[:n-1]
+	} else {
+		b.last = make([]byte, 0, max(need, b.chunkSize))
+	}
 }
 
-// take empties the buffer. The caller gives the chunks back with recycle.
+// take empties the buffer, which must hold a frame. The caller gives the chunks back with recycle.
 func (b *buffer) take() [][]byte {
-	chunks := b.chunks
-	b.chunks, b.spareList, b.size = b.spareList, nil, 0
+	chunks := append(b.chunks, b.last)
+	b.last, b.chunks, b.spareList, b.size = nil, b.spareList, nil, 0
 	return chunks
 }
 
 func (b *buffer) recycle(chunks [][]byte) {
 	for _, chunk := range chunks {
-		if cap(chunk) == chunkBytes && len(b.spare) < spareChunks {
+		if cap(chunk) == b.chunkSize && len(b.spare) < spareChunks {
 			b.spare = append(b.spare, chunk[:0])
 		}
 	}

@@ -1,10 +1,6 @@
 package journal
 
-import (
-	"runtime"
-	"sync"
-	"time"
-)
+import "time"
 
 // backgroundWriteBytes is the buffer size at which records are written even if no caller waits for them.
 const backgroundWriteBytes = 1 << 20
@@ -13,7 +9,7 @@ const backgroundWriteBytes = 1 << 20
 // It isn't a mutex, for two reasons: a waiter can leave without taking it once the
 // holder has done the waiter's work too, and synctest sees the waiter as blocked.
 type role struct {
-	changed sync.Cond
+	changed condition
 	held    bool
 	queued  int // callers of acquire, who go first so that steady traffic can't starve them
 }
@@ -42,12 +38,7 @@ func (l *Log) WaitWritten(p Position) error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if g := &l.gathering; uint64(g.covered) <= l.synced.Load() && g.hasReleased() {
-		// Other callers are about to run. Letting them go first makes one write do for all.
-		l.mu.Unlock()
-		runtime.Gosched()
-		l.mu.Lock()
-	}
+	l.relay.yield() // so that one write does for the callers that are about to run too
 	return l.writeThrough(p)
 }
 
@@ -60,8 +51,8 @@ func (l *Log) WaitSynced(p Position) error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.gathering.waiting.Add(1)
-	defer l.gathering.waiting.Add(-1)
+	l.gathering.waiting++
+	defer func() { l.gathering.waiting-- }()
 	if p > l.gathering.covered {
 		l.gathering.joined.Add(1)
 	}
@@ -150,7 +141,7 @@ func (l *Log) syncAppended() (full bool) {
 		return false
 	}
 	l.synced.Store(through)
-	l.gathering.expected, l.gathering.lastSync = l.gathering.waiting.Load(), elapsed
+	l.gathering.expected, l.gathering.lastSync = l.gathering.waiting, elapsed
 	return end >= l.opts.SegmentBytes
 }
 

@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -230,5 +231,70 @@ func TestAPowerCutUnderConcurrentLoadLosesNothingConfirmed(t *testing.T) {
 	require.NoError(t, log.Close())
 	for _, cut := range *images {
 		survives(t, cut.fs, cut.confirmed, cut.when)
+	}
+}
+
+// A slow sync lets a crowd of waiters build up, which is then woken in turn. Were one of them
+// to drop its turn, on success or on a failure, the bubble would report a deadlock.
+func TestACrowdOfWaitersLosesNothingConfirmedWhenAnyChangeFails(t *testing.T) {
+	rng := rand.New(rand.NewPCG(7, 8))
+	for target, reached := int64(1), true; reached; target++ {
+		synctest.Test(t, func(t *testing.T) {
+			fs := memfs.New()
+			log, n, err := openSequence(fs)
+			require.NoError(t, err)
+			var (
+				mu        sync.Mutex
+				changes   atomic.Int64
+				confirmed int64
+				cut       image
+				callers   sync.WaitGroup
+			)
+			fs.SetHook(func(op memfs.Op, name string) error {
+				if op == memfs.Sync {
+					time.Sleep(time.Millisecond)
+				}
+				if changes.Add(1) != target {
+					return nil
+				}
+				mu.Lock()
+				defer mu.Unlock()
+				cut = image{fs.PowerCut(rng), confirmed, fmt.Sprintf("change %d, %s of %s", target, op, name)}
+				return syscall.EIO
+			})
+			wait := func(until func(journal.Position) error) (int64, error) {
+				mu.Lock()
+				n++
+				mine, p := n, log.Append(fmt.Append(nil, n), 0)
+				mu.Unlock()
+				return mine, until(p)
+			}
+			for range 32 {
+				callers.Go(func() {
+					for range 3 {
+						mine, err := wait(log.WaitSynced)
+						if err == nil {
+							mu.Lock()
+							confirmed = max(confirmed, mine)
+							mu.Unlock()
+							_, err = wait(log.WaitWritten)
+						}
+						if err != nil {
+							assert.ErrorIs(t, err, spec.ErrStorage)
+							return
+						}
+					}
+				})
+			}
+			callers.Wait()
+			fs.SetHook(nil)
+			require.NoError(t, log.Close())
+			if reached = cut.fs != nil; !reached {
+				require.Greater(t, target, int64(10))
+				return
+			}
+			survives(t, cut.fs, cut.confirmed, cut.when)
+			survives(t, fs.PowerCut(rng), confirmed, cut.when)
+		})
 	}
 }

@@ -95,15 +95,19 @@ type Log struct {
 	manifest manifest
 	active   *segment
 
-	mu                  sync.Mutex
+	// Every Append writes mu, appended, the end of space and the start of buffer. They lie
+	// side by side, so that few cache lines move when callers append from several cores.
+	space    space
+	mu       sync.Mutex // guards space, and all that follows
+	appended Position
+	buffer   buffer
+
+	relay               relay
 	writer              role
 	syncer              role
-	buffer              buffer
-	appended            Position
 	writtenEnd          int64 // the offset in the active segment that matches written
 	gathering           gathering
 	writingInBackground bool // a goroutine is writing out a large buffer
-	space               space
 	closed              bool
 	failing             bool  // I/O has failed, and no more may start
 	failure             error // set once OnFailure has returned

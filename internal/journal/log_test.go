@@ -96,6 +96,38 @@ func TestWaitersShareASyncAndWritesPassIt(t *testing.T) {
 	})
 }
 
+func TestCallersThatOneSyncReleasesShareTheirNextWrite(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const callers = 200
+		fs := memfs.New()
+		log, _, _ := open(t, journal.Options{FS: fs})
+		var writes atomic.Int32
+		pass := make(chan struct{})
+		fs.SetHook(func(op memfs.Op, _ string) error {
+			if op == memfs.Write {
+				writes.Add(1)
+			}
+			if op == memfs.Sync {
+				<-pass
+			}
+			return nil
+		})
+		submitted := log.Append([]byte("a=1"), 0)
+		for range callers {
+			go func() {
+				assert.NoError(t, log.WaitSynced(submitted))
+				assert.NoError(t, log.WaitWritten(log.Append([]byte("b=1"), 0)))
+			}()
+		}
+		synctest.Wait()
+		writes.Store(0)
+		close(pass)
+		synctest.Wait()
+		assert.Less(t, writes.Load(), int32(callers/4)) // usually 1, but a caller can be preempted and miss it
+		assert.Len(t, replayed(t, memfs.FromFiles(fs.Files())), 1+callers)
+	})
+}
+
 func TestAFailureIsAnnouncedOnceBeforeAnyWaitReturnsAndIsFinal(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		fs := memfs.New()

@@ -33,7 +33,7 @@ func Open(dir string, opts Options, apply ApplyFunc) (log *Log, clean bool, err 
 	opts.StallBytes = cmp.Or(opts.StallBytes, defaultStallBytes)
 
 	l := &Log{opts: opts, retryNow: make(chan struct{}, 1)}
-	l.writer.changed.L, l.syncer.changed.L = &l.mu, &l.mu
+	l.relay.mu, l.writer.changed.relay, l.syncer.changed.relay = &l.mu, &l.relay, &l.relay
 	if l.dir, err = lockDirectory(opts.FS, dir, cmp.Or(opts.Version, FormatVersion)); err != nil {
 		return nil, false, err
 	}

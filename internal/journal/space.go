@@ -14,9 +14,6 @@ func nextRetryDelay(last time.Duration) time.Duration {
 
 // space decides when to compact, and when callers must wait for that. Log.mu guards it.
 type space struct {
-	disk int64 // the listed files and the buffer, without the zeros that are written ahead
-	live int64 // the owner's estimate of a snapshot's size
-
 	spares     []fileRef // replaced segments, whose files the next segments reuse
 	spareBytes int64
 
@@ -27,6 +24,9 @@ type space struct {
 	compacting bool         // the goroutine of runCompactions is running
 	retrying   bool         // it is backing off after a failed compaction
 	retryEarly func() bool  // while it backs off: reports whether to stop waiting
+
+	disk int64 // the listed files and the buffer, without the zeros that are written ahead
+	live int64 // the owner's estimate of a snapshot's size
 }
 
 // expected corrects live by the last snapshot's excess, without which a low
