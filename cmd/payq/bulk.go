@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"strings"
 	"sync/atomic"
 
 	"github.com/spf13/cobra"
@@ -181,7 +182,8 @@ func (a *app) previewRows(c operator.Change, v operator.Preview) [][]string {
 		rows = append(rows, line("%s reached a worker, and may have been paid. Canceling refunds nothing.", count(v.MayBePaid, "payment")))
 	}
 	if v.Releases > 0 {
-		rows = append(rows, line("This lets out the next payment of %s. To prevent that, cancel with --group.", count(v.Releases, "group")))
+		rows = append(rows, line("This lets out the next payment of %s. To prevent that, cancel with --group.", count(v.Releases, "group")),
+			sampleRow(v.ReleasesSample, v.Releases))
 	}
 	if v.KeyExpired.Count > 0 {
 		verdict := "Held back without --force"
@@ -189,9 +191,18 @@ func (a *app) previewRows(c operator.Change, v operator.Preview) [][]string {
 			verdict = "Included by --force"
 		}
 		rows = append(rows, line("%s: %s, which the provider may charge again, because it may have forgotten the idempotency key.",
-			verdict, describe(v.KeyExpired, "payment")))
+			verdict, describe(v.KeyExpired, "payment")), sampleRow(v.KeyExpiredSample, v.KeyExpired.Count))
 	}
 	return append(rows, skippedRows(v.Skipped)...)
+}
+
+// sampleRow names some of the ids or groups that the row above it counts.
+func sampleRow(names []string, total int) []string {
+	text := strings.Join(names, ", ")
+	if more := total - len(names); more > 0 {
+		text += fmt.Sprintf(" and %d more", more)
+	}
+	return line("  %s", text)
 }
 
 func outcomeRows(c operator.Change, v operator.Preview, o operator.Outcome, finished bool) [][]string {

@@ -38,7 +38,7 @@ func TestAnOldPaymentIsRedrivenOnlyOnAnOverride(t *testing.T) {
 	entries := []export.Entry{dead("new", "x"), twoDaysOld(dead("old-1", "x")), twoDaysOld(dead("old-2", "x"))}
 	onEveryTarget(t, entries, func(t *testing.T, f flags) {
 		assert.Contains(t, f.run(t, 1, "redrive", "new", "--key-lifetime", "1s").log, "held back 1 payment")
-		assert.Contains(t, f.run(t, 1, "redrive", "--all", "--yes").log, "held back 2 payments")
+		assert.Regexp(t, `(?s)\n  old-\d, old-\d\n.*held back 2 payments`, f.run(t, 1, "redrive", "--all", "--yes").log)
 		f.requireStates(t, "new", "ready", "old-1", "dead", "old-2", "dead")
 		f.run(t, 0, "redrive", "old-1", "--key-lifetime", "72h")
 		assert.Contains(t, f.run(t, 0, "redrive", "old-2", "--force").log, "may charge again")
@@ -52,7 +52,7 @@ func TestCancelSaysWhatMayBePaidAndWhatItLetsOut(t *testing.T) {
 
 		head := f.run(t, 0, "cancel", "a-authorize")
 		assert.Contains(t, head.out, "1 canceled payment may have been paid")
-		assert.Contains(t, head.log, "lets out the next payment of 1 group")
+		assert.Regexp(t, `lets out the next payment of 1 group.*\n  a\n`, head.log)
 
 		assert.Contains(t, f.run(t, 0, "cancel", "--group", "b", "--yes").out, "Canceled 2 payments.")
 		f.requireStates(t, "unsent", "canceled", "a-authorize", "canceled", "a-capture", "ready", "b-capture", "canceled")

@@ -104,9 +104,10 @@ func TestOnlyYesAtThePromptChangesAnything(t *testing.T) {
 
 func TestCtrlCSaysExactlyHowFarARedriveGot(t *testing.T) {
 	install(t)
-	release := make(chan struct{})
+	secondStep, release := make(chan struct{}), make(chan struct{})
 	f := beforeApply(t, openQueue(t, t.TempDir(), outage(1200)...), func(n int64) {
 		if n == 2 {
+			close(secondStep)
 			select {
 			case <-release:
 			case <-t.Context().Done():
@@ -114,7 +115,8 @@ func TestCtrlCSaysExactlyHowFarARedriveGot(t *testing.T) {
 		}
 	})
 	s := startOnTerminal(t, "payq", f.with("redrive", "--all", "--yes")...)
-	s.await(`(?s)Redrove 500 of 1200.*Redrove 500 of 1200`)
+	s.await("Redrove 500 of 1200")
+	<-secondStep
 	s.press(ctrlC)
 	s.await("Stopping")
 	close(release)
