@@ -300,35 +300,63 @@ func (s *shard) endLeases() {
 	s.unlock()
 }
 
-// A salvage is a replay with gaps. After the first loss it applies records as in a
-// snapshot's overlap, where a record needn't fit the state that it finds.
+// A salvage is a replay with gaps, and a journal.Salvager. After the first gap it applies
+// records as in a snapshot's overlap, where a record needn't fit the state that it finds.
 type salvage struct {
 	*replay
-	report    SalvageReport
-	lostInLog bool            // some changes may be lost
-	submitted map[string]bool // the unfinished ids that were accepted after the last such loss
-	missing   map[string]bool
+	report  SalvageReport
+	scratch record.Record
+	hasGap  bool
+
+	lostInLog bool            // a gap may hide acks and cancels
+	submitted map[string]bool // the unfinished ids that were accepted after the last such gap
+	canceled  map[string]bool // the doubtful ids whose group was canceled after it
+	missing   map[string]bool // the ids for SalvageReport.Missing
+
+	// joinedAtGap is the last member to join each stripe before the last gap in a snapshot's
+	// payments. A group that had begun by then may lack a payment.
+	joinedAtGap  map[*stripe]uint64
+	pastPayments bool // the snapshot has reached its finished ids, which come last from format 2 on
+}
+
+func newSalvage() *salvage {
+	return &salvage{
+		replay: newReplay(readerConfig), submitted: map[string]bool{}, canceled: map[string]bool{},
+		missing: map[string]bool{}, joinedAtGap: map[*stripe]uint64{},
+	}
 }
 
 // doubtful reports whether a lost record may have finished the payment. Later updates don't
 // clear the doubt, since they could belong to another payment that reused a forgotten id.
 func (v *salvage) doubtful(e *entry) bool { return v.lostInLog && !v.submitted[e.id] }
 
-func (v *salvage) lose(loss journal.Loss) {
-	v.overlap = true
+func (v *salvage) WellFormed(version int, data []byte) bool {
+	return v.scratch.Decode(version, data) == nil
+}
+
+func (v *salvage) Lose(loss journal.Loss) {
+	v.report.Lost = append(v.report.Lost, LostRange{loss.File, loss.Offset, loss.Length, loss.Cause.Error()})
+	if loss.InLog || loss.InSnapshot {
+		v.hasGap, v.overlap = true, true
+	}
 	if loss.InLog {
 		v.lostInLog, v.submitted = true, map[string]bool{}
 	}
-	v.report.Lost = append(v.report.Lost, LostRange{loss.File, loss.Offset, loss.Length, loss.Cause.Error()})
+	if loss.InSnapshot && !v.pastPayments {
+		for _, g := range v.q.stripes {
+			v.joinedAtGap[g] = g.joined
+		}
+	}
 }
 
-func (v *salvage) apply(version int, data []byte) error {
-	if v.report.Lost == nil {
-		return v.replay.apply(version, data)
-	}
+func (v *salvage) Apply(version int, data []byte) error {
 	rec, err := v.decode(version, data)
 	if err != nil {
 		return err
+	}
+	v.pastPayments = version > 1 && rec.Kind == record.Remembered
+	if !v.hasGap {
+		return v.applyDecoded(rec)
 	}
 	switch rec.Kind {
 	case record.SnapshotEnd:
@@ -336,14 +364,17 @@ func (v *salvage) apply(version int, data []byte) error {
 	case record.Submit:
 		v.submitted[rec.ID] = true
 		delete(v.missing, rec.ID)
+		delete(v.canceled, rec.ID)
 	case record.Update, record.Finish:
-		v.noteIfUnknown(rec)
+		v.noteIfSubmitIsLost(rec)
 	case record.CancelGroup:
-		// A doubtful member may have been paid before, and so must not read as canceled.
 		for m := v.q.headOf(rec.Group); m != nil; {
-			member, e := m, m.entry()
-			if m = m.following(); !v.doubtful(e) {
-				v.remove(member.shard, e, StateCanceled, nil, instant(rec.ForgetAt))
+			s, e := m.shard, m.entry()
+			m = m.following()
+			if v.doubtful(e) {
+				v.canceled[e.id] = true // it may have been paid before, and so must not read as canceled
+			} else {
+				v.remove(s, e, StateCanceled, nil, instant(rec.ForgetAt))
 			}
 		}
 		return nil
@@ -351,34 +382,40 @@ func (v *salvage) apply(version int, data []byte) error {
 	return v.applyDecoded(rec)
 }
 
-// noteIfUnknown keeps what a record says of a payment whose submit is lost. If it is finished,
-// the id stays used, without the fingerprint that would tell a duplicate from a conflict.
-func (v *salvage) noteIfUnknown(rec *record.Record) {
-	s := v.q.shardOf(rec.ID)
+// noteIfSubmitIsLost keeps what a record says of a payment that isn't in the queue. If it is
+// finished, the id stays used, even without a fingerprint to tell a duplicate from a conflict.
+//
+// The id may read as canceled by mistake. In a snapshot's overlap, a CancelGroup also removes
+// the payments that joined the group later, and only their submits would bring them back.
+func (v *salvage) noteIfSubmitIsLost(rec *record.Record) {
+	s, hash := v.q.shardOf(rec.ID), v.q.hasher.Hash(rec.ID)
 	e, finished := s.find(rec.ID, v.now)
-	unknown := e == nil && finished.State == 0
+	lost := e == nil && (finished.State == 0 || v.lostInLog && State(finished.State) == StateCanceled)
 	if rec.Kind == record.Update {
-		if unknown {
+		if lost {
 			v.missing[rec.ID] = true
 		}
 		return
 	}
 	delete(v.missing, rec.ID)
 	delete(v.submitted, rec.ID)
-	if unknown && instant(rec.ForgetAt) > v.now {
-		s.remember(v.q.hasher.Hash(rec.ID), rec.ID, &idset.Finished{State: rec.State, ForgetAt: rec.ForgetAt, Outcome: rec.Outcome})
+	if lost && instant(rec.ForgetAt) > v.now {
+		v.dropFinished(s, hash, rec.ID)
+		s.remember(hash, rec.ID, &idset.Finished{State: rec.State, Fingerprint: finished.Fingerprint, ForgetAt: rec.ForgetAt, Outcome: rec.Outcome})
 	}
 }
 
 // The reasons of the payments that a salvage holds back.
 const (
-	reasonDoubtful = "salvaged: the journal is damaged, and this payment may already have been paid or canceled"
-	reasonAhead    = "salvaged: the journal is damaged, and a later payment of this group may already have been paid, canceled or rejected"
-	reasonOrphaned = "salvaged: the journal is damaged, and an earlier payment of this group may be lost"
+	reasonDoubtful   = "salvaged: the journal is damaged, and this payment may already have been paid or canceled"
+	reasonFinished   = "salvaged: the journal is damaged, and this payment was either paid or canceled with its group, so it must not be delivered"
+	reasonAhead      = "salvaged: the journal is damaged, and a later payment of this group may already have been paid, canceled or rejected"
+	reasonOrphaned   = "salvaged: the journal is damaged, and an earlier payment of this group may be lost"
+	reasonIncomplete = "salvaged: the journal is damaged, and a later payment of this group may be lost"
 )
 
-// quarantine makes sure that no doubtful payment can be delivered, and that each group has
-// exactly one payment that isn't blocked.
+// quarantine makes sure that no doubtful payment can be delivered, that none can overtake a
+// lost one of its group, and that each group has exactly one payment that isn't blocked.
 func (v *salvage) quarantine() {
 	v.q.eachEntry(func(s *shard, e *entry) {
 		if e.member == nil && (v.doubtful(e) || e.state == StateBlocked) {
@@ -388,6 +425,9 @@ func (v *salvage) quarantine() {
 	for _, g := range v.q.stripes {
 		for head := range g.heads {
 			var reason string
+			if head.following() != nil && head.order <= v.joinedAtGap[g] {
+				reason = reasonIncomplete
+			}
 			for m := head.following(); m != nil; m = m.following() {
 				if e := m.entry(); v.doubtful(e) || e.state != StateBlocked {
 					v.holdBack(m.shard, e, StateBlocked, reasonDoubtful)
@@ -407,6 +447,9 @@ func (v *salvage) quarantine() {
 }
 
 func (v *salvage) holdBack(s *shard, e *entry, state State, reason string) {
+	if v.canceled[e.id] {
+		reason = reasonFinished
+	}
 	if earlier := e.reason(); earlier != "" && !strings.HasPrefix(earlier, "salvaged:") {
 		reason += "; before that: " + earlier
 	}

@@ -106,6 +106,10 @@ type shard struct {
 	record        []byte                         // scratch space for a journal record
 	outcome       []byte                         // scratch space for an outcome
 
+	// importedGeneration keeps an import's generation in a snapshot, from when its record is
+	// appended until that is synced and leases may use it.
+	importedGeneration uint64
+
 	// These don't need the mutex.
 	staleReceipts atomic.Uint64
 	batchGate     sync.RWMutex // read-locked by a batch, so that Close can't cut it in two

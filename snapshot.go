@@ -59,7 +59,7 @@ func (q *Queue) writeSnapshot(emit func(data []byte) error) error {
 func (q *Queue) totals() (generation uint64, unfinished int) {
 	for _, s := range q.shards {
 		s.mu.Lock()
-		generation, unfinished = max(generation, s.generation), unfinished+s.slab.used
+		generation, unfinished = max(generation, s.generation, s.importedGeneration), unfinished+s.slab.used
 		s.mu.Unlock()
 	}
 	return generation, unfinished

@@ -151,8 +151,8 @@ func (x *exporter) appendEntry(lines []export.Entry, item exportItem) []export.E
 	}
 }
 
-// unfinishedEntry describes a payment. One that was blocked is shown as it was then, even
-// if it has become its group's head, because the export may have the earlier head too.
+// unfinishedEntry describes a payment. One that the first pass found blocked is written as
+// blocked even if it has become its group's head, because the export may have the earlier head too.
 func unfinishedEntry(e *entry, wasBlocked bool) export.Entry {
 	x := e.readExtras()
 	line := export.Entry{
@@ -222,21 +222,29 @@ func (q *Queue) Import(ctx context.Context, r io.Reader) (added int, err error) 
 	return added, q.awaitSync(err)
 }
 
-// raiseGenerations puts all later leases above a generation.
-func (q *Queue) raiseGenerations(generation uint64) (err error) {
+// raiseGenerations puts all later leases above a generation. Its record is synced first,
+// or a power cut could take the queue back below a generation that a lease has had.
+func (q *Queue) raiseGenerations(generation uint64) error {
+	first := q.shards[0]
+	first.mu.Lock()
+	err := q.stoppedErr()
+	if err == nil {
+		first.importedGeneration = max(first.importedGeneration, generation)
+		first.logOpen(false, generation)
+	}
+	first.mu.Unlock()
+	if err := q.awaitSync(err); err != nil {
+		return err
+	}
 	for _, s := range q.shards {
 		s.mu.Lock()
-		if err = cmp.Or(err, q.stoppedErr()); err == nil {
-			s.generation = max(s.generation, generation)
-			if s.number == 0 {
-				s.logOpen(false, generation)
-			}
-		}
+		s.generation = max(s.generation, generation)
 		s.mu.Unlock()
 	}
-	return err
+	return nil
 }
 
+// importEntry adds one line of an export, unless the queue knows its id.
 func (q *Queue) importEntry(ctx context.Context, line *export.Entry, forgetTimes forgetTimes) (added bool, err error) {
 	p := Payment{
 		ID: line.ID, Amount: line.Amount, Currency: line.Currency, Group: line.Group, Priority: Priority(line.Priority),
@@ -358,14 +366,14 @@ type SalvageReport struct {
 	Doubtful int
 	// Lost lists the damage. It is empty if the journal is whole.
 	Lost []LostRange
-	// Missing lists, sorted, the ids of unfinished payments that the journal still mentions, but
-	// whose submits are lost. The lost ranges may have held other payments too.
+	// Missing lists, sorted, the ids of payments whose submits are lost, and that later records
+	// mention without finishing them. The lost ranges may have held other payments too.
 	Missing []string
 }
 
 // A LostRange is a part of a journal's file that [Salvage] couldn't use.
 type LostRange struct {
-	// File is the file's name within the journal's directory.
+	// File is the file's name within the journal's directory. It is empty if that isn't known.
 	File string
 	// Offset and Length are in bytes. Length is zero where it isn't known.
 	Offset, Length int64
@@ -378,21 +386,22 @@ type LostRange struct {
 // is open gets [ErrLocked].
 //
 // A payment whose ack or cancel the damage could hide comes out as a dead letter, or blocked
-// behind one, so that it isn't paid until a person has looked. Payments and finished ids
-// whose own records are damaged are left out, and a new queue will accept those ids again.
+// behind one, so that it isn't paid until a person has looked. So does one that could overtake
+// a lost payment of its group. Payments and finished ids whose own records are damaged are
+// left out, and a new queue will accept those ids again.
 func Salvage(ctx context.Context, dir string, w io.Writer) (SalvageReport, error) {
 	if err := spec.ContextErr(ctx); err != nil {
 		return SalvageReport{}, err
 	}
-	v := salvage{replay: newReplay(readerConfig), submitted: map[string]bool{}, missing: map[string]bool{}}
-	clean, err := journal.Salvage(ctx, dir, v.apply, v.lose)
+	v := newSalvage()
+	clean, err := journal.Salvage(ctx, dir, v)
 	if err != nil {
 		return SalvageReport{}, err
 	}
-	if err := v.verify(); err != nil && v.report.Lost == nil {
-		v.lose(journal.Loss{Cause: err, InLog: true})
+	if err := v.verify(); err != nil && !v.hasGap {
+		v.Lose(journal.Loss{Cause: err, InLog: true})
 	}
-	if v.report.Lost != nil {
+	if v.hasGap {
 		v.quarantine()
 	}
 	q := v.closedQueue(clean)

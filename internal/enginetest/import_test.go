@@ -94,3 +94,17 @@ func TestImportedIDsWithManyForgetTimesShareAFewAndAreNeverForgottenEarly(t *tes
 		assert.Less(t, len(times), 128)
 	})
 }
+
+func TestNoLeaseGetsAnImportedGenerationBeforeThatIsSynced(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q, file := openJournal(t, memfs.New(), payq.Config{}), exportOf(t, 1<<62)
+		q.submit("a")
+		syncs := holdUp(q.fs, memfs.Sync)
+		imported := beginCall(func() error { return errorOf(q.Import(t.Context(), file)) })
+		before := q.take("a")
+		files := q.powerCut()
+		close(syncs)
+		require.NoError(t, <-imported)
+		assert.Greater(t, openJournal(t, files, payq.Config{}).take("a").Receipt.Generation(), before.Receipt.Generation())
+	})
+}

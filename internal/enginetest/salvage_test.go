@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -104,7 +106,8 @@ func journalToDamage(t *testing.T) journaled {
 	return q
 }
 
-// requireSafe checks that nothing can be delivered that the whole journal wouldn't deliver.
+// requireSafe checks that nothing can be delivered that the whole journal wouldn't deliver,
+// and that nothing can overtake a lost payment of its group.
 func requireSafe(t *testing.T, whole, got map[string]export.Entry, damage string) {
 	heads := map[string]export.Entry{}
 	for _, e := range got {
@@ -123,6 +126,11 @@ func requireSafe(t *testing.T, whole, got map[string]export.Entry, damage string
 			require.True(t, held && strings.HasPrefix(e.Reason, "salvaged:"), "%s: %s is %s (%s)", damage, id, e.State, e.Reason)
 		case !held:
 			require.Equal(t, truth.State, e.State, "%s: %s", damage, id)
+			for _, earlier := range whole { // the ids of a group sort in its order
+				if e.Group != "" && earlier.Group == e.Group && earlier.ID < id && !earlier.Finished() {
+					require.NotZero(t, got[earlier.ID].State, "%s: %s overtakes %s", damage, id, earlier.ID)
+				}
+			}
 		}
 		if !e.Finished() {
 			require.Equal(t, journalPayment(id).Body, string(e.Body))
@@ -182,7 +190,7 @@ func TestSalvageReleasesNothingDoubtfulWithDamageAtAnyOffset(t *testing.T) {
 // withoutRecord damages the first record of the log that has this text.
 func withoutRecord(t *testing.T, q journaled, text string) (dir string) {
 	files := q.closed().Files()
-	files[journalSegment][bytes.Index(files[journalSegment], []byte(text))] ^= 1
+	flip(files, journalSegment, text)
 	return writeFiles(t, files)
 }
 
@@ -206,6 +214,126 @@ func TestSalvageKeepsWhatLaterRecordsSayOfALostSubmit(t *testing.T) {
 	assert.Equal(t, []string{"g/1"}, report.Missing)
 	assert.Equal(t, export.Dead, got["g/2"].State)
 	assert.Contains(t, got["g/2"].Reason, "an earlier payment of this group may be lost")
+}
+
+// flip damages the first record of a file that has this text.
+func flip(files map[string][]byte, file, text string) {
+	files[file][bytes.Index(files[file], []byte(text))] ^= 1
+}
+
+const firstSnapshot, secondSegment = "payq-0000000001.snapshot", "payq-0000000002.log"
+
+func TestSalvageHoldsAGroupOfWhichASnapshotMayHaveLostAnyPayment(t *testing.T) {
+	q := openJournal(t, memfs.New(), payq.Config{})
+	q.submit("g/1", "g/2", "g/3", "alone/1", "paid/1", "also paid/1")
+	q.complete("paid/1")
+	q.complete("also paid/1")
+	require.NoError(t, engine.Compact(q.Queue, func() {}))
+	q.submit("later/1", "later/2")
+	files := q.closed().Files()
+	flip(files, firstSnapshot, "g/2")
+	got, _ := salvaged(t, writeFiles(t, files))
+	assert.Equal(t, export.Dead, got["g/1"].State, "or its ack would release g/3 without g/2")
+	assert.Equal(t, export.Ready, got["alone/1"].State)
+	assert.Equal(t, export.Ready, got["later/1"].State)
+}
+
+func TestSalvageHoldsNoGroupForDamageAmongASnapshotsFinishedIDs(t *testing.T) {
+	q := openJournal(t, memfs.New(), payq.Config{Shards: 1})
+	q.submit("g/1", "g/2")
+	require.NoError(t, errorOf(q.Import(t.Context(), exportOf(t, 0,
+		export.Entry{ID: "first record", State: export.Completed, ForgetAt: time.Now().Add(time.Hour)},
+		export.Entry{ID: "second record", State: export.Completed}))))
+	require.NoError(t, engine.Compact(q.Queue, func() {}))
+	files := q.closed().Files()
+	flip(files, firstSnapshot, "second record")
+	got, report := salvaged(t, writeFiles(t, files))
+	assert.Len(t, report.Lost, 1)
+	assert.Equal(t, export.Ready, got["g/1"].State)
+}
+
+// The snapshot has g/new, which was submitted after its group was canceled. A replay cancels
+// it with the group, and needs the submit in the log to bring it back.
+func TestSalvageBelievesLaterRecordsOverACancelThatALostSubmitWouldUndo(t *testing.T) {
+	for _, paid := range []bool{true, false} {
+		q := openJournal(t, memfs.New(), payq.Config{})
+		q.submit("g/old")
+		require.NoError(t, engine.Compact(q.Queue, sync.OnceFunc(func() {
+			require.NoError(t, errorOf(q.CancelGroup(t.Context(), "g")))
+			q.submit("g/new")
+		})))
+		if m := q.take("g/new"); paid {
+			q.MustAck(m)
+		}
+		files := q.closed().Files()
+		flip(files, secondSegment, "g/new")
+		got, report := salvaged(t, writeFiles(t, files))
+		if paid {
+			assert.Equal(t, export.Completed, got["g/new"].State)
+			assert.NotZero(t, got["g/new"].Fingerprint)
+			assert.Empty(t, report.Missing)
+		} else {
+			assert.Equal(t, []string{"g/new"}, report.Missing)
+		}
+	}
+}
+
+func TestSalvageSaysWhichDoubtfulPaymentsAreCertainlyFinished(t *testing.T) {
+	q := openJournal(t, memfs.New(), payq.Config{})
+	q.submit("g/1", "g/2", "h/1", "lost")
+	require.NoError(t, errorOf(q.CancelGroup(t.Context(), "g")))
+	got, _ := salvaged(t, withoutRecord(t, q, "lost"))
+	assert.Contains(t, got["g/1"].Reason, "must not be delivered")
+	assert.Contains(t, got["g/2"].Reason, "must not be delivered")
+	assert.Contains(t, got["h/1"].Reason, "may already have been paid")
+}
+
+func TestSalvageIsNotMisledByAFileOfAnotherJournal(t *testing.T) {
+	other := openJournal(t, memfs.New(), payq.Config{})
+	first := other.fs.Files()[journalManifest]
+	require.NoError(t, engine.Compact(other.Queue, func() {}))
+	other.submit("foreign")
+	later := other.closed().Files()
+	for _, stray := range []map[string][]byte{{journalManifest: first}, {journalManifest: later[journalManifest]}, {secondSegment: later[secondSegment]}} {
+		q := openJournal(t, memfs.New(), payq.Config{})
+		q.submit("own")
+		files := q.closed().Files()
+		maps.Copy(files, stray)
+		got, _ := salvaged(t, writeFiles(t, files))
+		assert.Equal(t, export.Dead, got["own"].State)
+		assert.Len(t, got, 1)
+	}
+}
+
+func TestSalvageTakesRecordsBehindTheSealForACrash(t *testing.T) {
+	fs := openJournal(t, memfs.New(), payq.Config{}).closed()
+	sealed := fs.Files()[journalManifest]
+	q := openJournal(t, fs, payq.Config{})
+	q.submit("a")
+	files := q.killed().Files()
+	files[journalManifest] = sealed
+	got, _ := salvaged(t, writeFiles(t, files))
+	assert.True(t, got["a"].Delivered)
+}
+
+func TestSalvageSkipsTheOldRecordsInAReusedSegment(t *testing.T) {
+	old := openJournal(t, memfs.New(), payq.Config{})
+	batch := make([]payq.Payment, 10_000)
+	for i := range batch {
+		batch[i] = journalPayment(fmt.Sprint("old ", i))
+	}
+	old.MustSubmitBatch(batch...)
+	stale := old.closed().Files()[journalSegment]
+
+	q := openJournal(t, memfs.New(), payq.Config{})
+	q.submit("new")
+	files := q.killed().Files()
+	copy(stale, files[journalSegment][:512])
+	files[journalSegment] = stale
+	got, report := salvaged(t, writeFiles(t, files))
+	assert.Empty(t, report.Lost)
+	assert.Equal(t, export.Ready, got["new"].State)
+	assert.Len(t, got, 1)
 }
 
 func TestSalvageReadsTheFilesThatAnOldManifestDoesNotList(t *testing.T) {
@@ -251,7 +379,7 @@ func TestSalvageTriesEachVersionOnAFileWithADamagedHeader(t *testing.T) {
 		require.NoError(t, openRealJournal(t, dir, payq.Config{}).Close()) // the old files stay in format 1
 		whole, _ := salvaged(t, dir)
 		files := readFiles(t, dir)
-		clear(files["payq-0000000002.log"][:64])
+		clear(files[secondSegment][:64])
 		got, report := salvaged(t, writeFiles(t, files))
 		assert.Equal(t, whole, got)
 		assert.Len(t, report.Lost, 1)

@@ -80,13 +80,22 @@ type Loss struct {
 	File           string
 	Offset, Length int64
 	Cause          error
-	// InLog says that the range may have held changes. A snapshot holds none, and nor does a header.
-	InLog bool
+	// These say which kind of file has lost records. A damaged header loses none.
+	InLog, InSnapshot bool
 }
 
-// Salvage is like Read, but goes on after damage, and after a record that apply refuses.
-// It calls lost at the place of each loss among the records.
-func Salvage(ctx context.Context, dir string, apply ApplyFunc, lost func(Loss)) (clean bool, err error) {
+// A Salvager receives what Salvage finds, in the journal's order.
+type Salvager interface {
+	// Apply is an ApplyFunc. A record that it refuses counts as lost.
+	Apply(version int, record []byte) error
+	// Lose is called at the place of each loss among the records.
+	Lose(Loss)
+	// WellFormed reports whether data could be a record, and changes nothing.
+	WellFormed(version int, data []byte) bool
+}
+
+// Salvage is like Read, but goes on after damage.
+func Salvage(ctx context.Context, dir string, to Salvager) (clean bool, err error) {
 	d, names, lock, err := lockToRead(dir)
 	if err != nil {
 		return false, err
@@ -96,47 +105,63 @@ func Salvage(ctx context.Context, dir string, apply ApplyFunc, lost func(Loss)) 
 	if errors.Is(manifestErr, errors.ErrUnsupported) || errors.Is(manifestErr, fs.ErrPermission) {
 		return false, manifestErr
 	}
-	if manifestErr != nil {
-		if m, err = d.guessManifest(journalFiles(names)); err != nil {
-			return false, err
-		}
+	refs := journalFiles(names)
+	id, err := d.likelyID(refs, m.id)
+	if err != nil {
+		return false, err
 	}
+	trusted := manifestErr == nil && id == m.id
+	if !trusted {
+		m = manifest{version: d.version, id: id, files: guessFiles(refs)}
+	}
+	clean = m.sealed
 	for i, ref := range m.files {
-		s := salvager{ctx: ctx, ref: ref, apply: apply, report: lost}
-		if err := s.readFile(d, &m, i < len(m.files)-1 && manifestErr == nil); err != nil {
+		s := salvageReader{ctx: ctx, ref: ref, to: to}
+		end, err := s.readFile(d, &m, trusted && i < len(m.files)-1)
+		if err != nil {
 			return false, err
 		}
+		clean = m.sealed && end == ref.length
 	}
-	if manifestErr != nil {
+	if !trusted {
 		// Only the manifest can tell that the newest segment is there, and whole.
-		lost(Loss{File: manifestName, Cause: errors.New("the list of files is missing, damaged or out of date"), InLog: true})
+		to.Lose(Loss{File: manifestName, Cause: errors.New("the list of files is missing or damaged, or doesn't match the files"), InLog: true})
 	}
-	return m.sealed, ctx.Err()
+	return clean, ctx.Err()
 }
 
-// guessManifest stands in for a lost manifest. A snapshot may be unfinished as long as the
-// files that it replaces are all there, so it starts from the oldest snapshot that no gap follows.
-func (d *directory) guessManifest(refs []fileRef) (manifest, error) {
-	m := manifest{version: d.version}
-	var last uint64
+// likelyID returns the id of the journal that the files belong to. That is the one in the
+// manifest if any file has it, and otherwise that of the newest file with a good header.
+func (d *directory) likelyID(refs []fileRef, inManifest journalID) (journalID, error) {
+	likely, confirmed := inManifest, false
 	for _, ref := range refs {
-		last = max(last, ref.number+uint64(ref.kind-kindSegment)) // a segment follows each snapshot
 		id, version, ok := d.identify(ref)
 		if ok && version > d.version {
-			return m, newerFormatError(d.join(ref.name()), version, d.version)
+			return id, newerFormatError(d.join(ref.name()), version, d.version)
 		}
-		if ok {
-			m.id = id
+		if ok && !confirmed {
+			likely, confirmed = id, id == inManifest
 		}
 	}
-	present := func(kind fileKind, number uint64) bool {
-		return slices.Contains(refs, fileRef{kind: kind, number: number})
+	return likely, nil
+}
+
+// guessFiles lists the files to read when the manifest is lost. A snapshot may be unfinished
+// as long as the files that it replaces are all there. So the list starts at the first segment
+// if none is missing, and otherwise at the oldest snapshot after which none is missing.
+func guessFiles(refs []fileRef) []fileRef {
+	var last uint64 // the newest segment that is known to have existed
+	for _, ref := range refs {
+		last = max(last, ref.number)
+		if ref.kind == kindSnapshot {
+			last = max(last, ref.number+1) // a segment follows each snapshot
+		}
 	}
-	// The segments from unbroken on are all there.
-	unbroken := last + 1
-	for unbroken > 1 && present(kindSegment, unbroken-1) {
+	unbroken := last + 1 // the segments from this one on are all there
+	for unbroken > 1 && slices.Contains(refs, fileRef{kind: kindSegment, number: unbroken - 1}) {
 		unbroken--
 	}
+	var m manifest
 	for _, ref := range refs {
 		if unbroken > 1 && ref.kind == kindSnapshot && (len(m.files) == 0 || m.files[0].number+1 < unbroken) {
 			m.files = []fileRef{ref}
@@ -151,7 +176,7 @@ func (d *directory) guessManifest(refs []fileRef) (manifest, error) {
 		}
 		m.files = append(m.files, ref)
 	}
-	return m, nil
+	return m.files
 }
 
 // identify returns what a file's header says, if that is undamaged.
@@ -171,36 +196,37 @@ func (d *directory) identify(ref fileRef) (id journalID, version int, ok bool) {
 	return id, version, err == nil
 }
 
-// A salvager reads what it can of one file.
-type salvager struct {
+// A salvageReader reads what it can of one file.
+type salvageReader struct {
 	reader
-	ctx    context.Context
-	ref    fileRef
-	apply  ApplyFunc
-	report func(Loss)
+	ctx context.Context
+	ref fileRef
+	to  Salvager
 	// candidates are the headers that the file may have. With a damaged header there is
 	// one for each version, until a frame passes its checksum under one of them.
 	candidates []header
 }
 
-func (s *salvager) lose(offset, end int64, cause error) {
-	s.report(Loss{s.ref.name(), offset, max(end-offset, 0), cause, s.ref.kind == kindSegment})
+func (s *salvageReader) lose(offset, end int64, cause error) {
+	s.to.Lose(Loss{s.ref.name(), offset, max(end-offset, 0), cause, s.ref.kind == kindSegment, s.ref.kind == kindSnapshot})
 }
 
 // readFile reads a file, to its length in the manifest if that is known to be exact.
-func (s *salvager) readFile(d *directory, m *manifest, exactLength bool) error {
+// It returns the end of the last good frame.
+func (s *salvageReader) readFile(d *directory, m *manifest, exactLength bool) (end int64, err error) {
 	file, err := d.fs.Open(d.join(s.ref.name()), false)
 	if errors.Is(err, fs.ErrNotExist) {
 		s.lose(0, s.ref.length, errMissing)
-		return nil
+		return 0, nil
 	} else if err != nil {
-		return storageError(err)
+		return 0, storageError(err)
 	}
 	defer func() { _ = file.Close() }()
 	if s.limit, err = file.Size(); err != nil {
-		return storageError(err)
+		return 0, storageError(err)
 	}
-	s.file, s.offset, s.syncedEnd = zeroFilling{file}, headerBytes, s.ref.length
+	disk := &zeroFilling{File: file}
+	s.file, s.offset, s.syncedEnd = disk, headerBytes, s.ref.length
 	if exactLength {
 		s.limit = min(s.limit, s.ref.length)
 	}
@@ -211,27 +237,28 @@ func (s *salvager) readFile(d *directory, m *manifest, exactLength bool) error {
 		frame, flaw, _ := s.peek()
 		if flaw != nil {
 			if frame = s.nextFrame(); frame == nil {
-				// Past the synced length, the rest is a torn tail, as it is to Open.
-				if start < s.syncedEnd {
-					s.lose(start, s.syncedEnd, flaw)
+				// Past the synced length, the rest is a torn tail, as it is to Open. A block
+				// that can't be read is damage even there, and may have held synced records.
+				if lostEnd := max(s.syncedEnd, disk.unreadableEnd); start < lostEnd {
+					s.lose(start, lostEnd, flaw)
 				}
-				return nil
+				return start, nil
 			}
 			if s.offset > start {
 				s.lose(start, s.offset, flaw)
 			}
 		}
-		if err := s.apply(s.version, frame[frameHeaderBytes:]); err != nil {
+		if err := s.to.Apply(s.version, frame[frameHeaderBytes:]); err != nil {
 			s.lose(s.offset, s.offset+int64(len(frame)), err)
 		}
 		s.skip(len(frame))
 	}
-	return s.ctx.Err()
+	return 0, s.ctx.Err()
 }
 
-// readHeader reports a damaged header. The manifest has all that is needed from it, but for
-// the version and, unless lengthKnown, how far the file was synced.
-func (s *salvager) readHeader(m *manifest, lengthKnown bool) {
+// readHeader reads the header, and reports any damage to it. The manifest has most of what
+// a header says. It lacks the file's version and, unless lengthKnown, how far it was synced.
+func (s *salvageReader) readHeader(m *manifest, lengthKnown bool) {
 	data := make([]byte, headerBytes)
 	_, _ = s.file.ReadAt(data, 0)
 	h, err := parseHeader(data, m, s.ref)
@@ -246,8 +273,8 @@ func (s *salvager) readHeader(m *manifest, lengthKnown bool) {
 	s.header = s.candidates[0]
 	s.syncedEnd = max(s.syncedEnd, h.marks[0], h.marks[1])
 	if noMarks := h.marks == [2]int64{}; noMarks || lengthKnown && slices.Contains(h.marks[:], 0) {
-		s.report(Loss{File: s.ref.name(), Length: headerBytes, Cause: cmp.Or(err, errMarkDamaged)})
-		if noMarks && !lengthKnown {
+		s.to.Lose(Loss{File: s.ref.name(), Length: headerBytes, Cause: cmp.Or(err, errMarkDamaged)})
+		if noMarks && !lengthKnown { // any part of the file may have been synced, even one that is cut off
 			s.syncedEnd = max(s.syncedEnd, s.limit, headerBytes+1)
 		}
 	}
@@ -255,15 +282,22 @@ func (s *salvager) readHeader(m *manifest, lengthKnown bool) {
 
 // nextFrame moves on, byte by byte, to the next frame with a good checksum. It returns nil
 // at the end of the file. The salt makes that safe, since a frame is valid at only one offset.
-func (s *salvager) nextFrame() []byte {
+func (s *salvageReader) nextFrame() []byte {
+	const maxFrameBytes = frameHeaderBytes + MaxRecordBytes
 	for ; s.limit-s.offset > frameHeaderBytes && s.ctx.Err() == nil; s.skip(1) {
-		if len(s.window) < frameHeaderBytes {
-			_ = s.fill(frameHeaderBytes)
+		if int64(len(s.window)) < min(maxFrameBytes, s.limit-s.offset) {
+			_ = s.fill(2 * maxFrameBytes)
 		}
-		if length := le.Uint32(s.window[checksumBytes:]); length == 0 || length > MaxRecordBytes {
+		length := le.Uint32(s.window[checksumBytes:])
+		if length == 0 || length > uint32(min(MaxRecordBytes, len(s.window)-frameHeaderBytes)) {
 			continue
 		}
 		for _, s.header = range s.candidates {
+			// In the old records of a reused file, many offsets look like the start of a long
+			// frame. Their checksums would take far longer than this check does.
+			if !s.to.WellFormed(s.version, s.window[frameHeaderBytes:][:length]) {
+				continue
+			}
 			if frame, flaw, _ := s.peek(); flaw == nil {
 				s.candidates = []header{s.header}
 				return frame
@@ -275,15 +309,21 @@ func (s *salvager) nextFrame() []byte {
 
 // zeroFilling never fails to read. It returns zeros for a block that the disk can't deliver,
 // which then count as damage.
-type zeroFilling struct{ File }
+type zeroFilling struct {
+	File
+	unreadableEnd int64 // of the last such block
+}
 
-func (f zeroFilling) ReadAt(buf []byte, offset int64) (int, error) {
+func (f *zeroFilling) ReadAt(buf []byte, offset int64) (int, error) {
 	const blockBytes = 4096
 	for done := 0; done < len(buf); {
-		n, _ := f.File.ReadAt(buf[done:], offset+int64(done))
+		n, err := f.File.ReadAt(buf[done:], offset+int64(done))
 		done += n
 		end := min(done+blockBytes-int((offset+int64(done))%blockBytes), len(buf))
 		clear(buf[done:end])
+		if done < end && !errors.Is(err, io.EOF) {
+			f.unreadableEnd = max(f.unreadableEnd, offset+int64(end))
+		}
 		done = end
 	}
 	return len(buf), nil

@@ -24,8 +24,44 @@ func (badSector) ReadAt(buf []byte, offset int64) (int, error) {
 
 func TestSalvageReadsAroundABlockThatTheDiskCannotDeliver(t *testing.T) {
 	buf := bytes.Repeat([]byte{2}, 10_000)
-	require.NoError(t, readFull(zeroFilling{badSector{}}, buf, 100))
+	require.NoError(t, readFull(&zeroFilling{File: badSector{}}, buf, 100))
 	want := bytes.Repeat([]byte{1}, len(buf))
 	clear(want[4096-100 : 8192-100])
 	assert.Equal(t, want, buf)
+}
+
+// badSectorFS opens every file as a new segment of three blocks, of which the second can't be read.
+type badSectorFS struct{ FS }
+
+func (badSectorFS) Open(string, bool) (File, error) { return segmentWithBadSector{}, nil }
+
+type segmentWithBadSector struct{ badSector }
+
+var firstSegment = fileRef{kind: kindSegment, number: 1, length: headerBytes}
+
+func (segmentWithBadSector) Size() (int64, error) { return 3 * 4096, nil }
+func (segmentWithBadSector) Close() error         { return nil }
+
+func (f segmentWithBadSector) ReadAt(buf []byte, offset int64) (int, error) {
+	if offset == 0 {
+		header, _ := newHeader(FormatVersion, journalID{}, firstSegment)
+		return copy(buf, header), nil
+	}
+	return f.badSector.ReadAt(buf, offset)
+}
+
+type lossList []Loss
+
+func (*lossList) Apply(int, []byte) error     { return nil }
+func (*lossList) WellFormed(int, []byte) bool { return true }
+func (l *lossList) Lose(loss Loss)            { *l = append(*l, loss) }
+
+func TestSalvageDoesNotTakeAnUnreadableBlockForATornTail(t *testing.T) {
+	var lost lossList
+	s := salvageReader{ctx: t.Context(), ref: firstSegment, to: &lost}
+	_, err := s.readFile(&directory{fs: badSectorFS{}}, &manifest{version: FormatVersion}, false)
+	require.NoError(t, err)
+	require.Len(t, lost, 1)
+	assert.True(t, lost[0].InLog)
+	assert.EqualValues(t, 2*4096, lost[0].Offset+lost[0].Length)
 }
