@@ -158,13 +158,15 @@ func (b Bytes) MarshalJSON() ([]byte, error) {
 
 // UnmarshalJSON implements [json.Unmarshaler].
 func (b *Bytes) UnmarshalJSON(data []byte) error {
-	if data[0] != '{' {
-		return json.Unmarshal(data, (*string)(b))
+	if json.Unmarshal(data, (*string)(b)) == nil {
+		return nil
 	}
 	var encoded base64Bytes
-	err := json.Unmarshal(data, &encoded)
+	if json.Unmarshal(data, &encoded) != nil || encoded.Base64 == nil {
+		return errors.New(`bytes must be a string, or {"base64": "..."}`)
+	}
 	*b = Bytes(encoded.Base64)
-	return err
+	return nil
 }
 
 // Headers are a payment's headers. Their JSON is a sorted list of pairs, because the keys

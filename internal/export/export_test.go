@@ -205,3 +205,10 @@ func FuzzReader(f *testing.F) {
 		}
 	})
 }
+
+func TestBytesInAnotherFormAreRefusedAndNotReadAsEmpty(t *testing.T) {
+	for _, data := range []string{`{}`, `{"charge":"x"}`, `{"base64":"?"}`, `7`, `["a"]`} {
+		assert.ErrorContains(t, json.Unmarshal([]byte(data), new(Bytes)), `"base64"`, data)
+	}
+	assert.NoError(t, json.Unmarshal([]byte(`{"base64":""}`), new(Bytes)))
+}
