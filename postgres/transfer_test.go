@@ -188,13 +188,23 @@ func TestImportsThatRaceEachOtherAndSubmitsAddEachIDOnce(t *testing.T) {
 			added.Add(int64(n))
 		})
 	}
-	eventually(t, func() bool {
-		return s.count("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND strpos(query, $1) > 0", s.schema) == 3
-	})
+	s.awaitBlocked(3)
 	require.NoError(t, tx.Commit(t.Context()))
 	importers.Wait()
 	require.EqualValues(t, len(entries)-1, added.Load())
 	require.NoError(t, audit(q.Queue))
+}
+
+func TestDeadLetterThatBecomesKnownWhileTheImportWaitsForItsGroupIsPassedOver(t *testing.T) {
+	t.Parallel()
+	s, q := newQueue(t)
+	p := inGroup("g", "a")
+	tx := s.submitUncommitted(pgx.ReadCommitted, q, p)
+	imported := start(t, func() error { return errorOf(q.Import(t.Context(), bytes.NewReader(exportOf(entryOf(p, export.Dead))))) })
+	s.awaitBlocked(1)
+	require.NoError(t, tx.Commit(t.Context()))
+	require.NoError(t, imported.Result())
+	q.RequireState(payq.StateReady, p.ID)
 }
 
 func TestStalledWriterOrReaderHoldsNoConnectionLockOrSnapshot(t *testing.T) {
@@ -221,6 +231,23 @@ func TestStalledWriterOrReaderHoldsNoConnectionLockOrSnapshot(t *testing.T) {
 	stalls = 0
 	require.Len(t, q.MustExportBeside(stall), len(q.MustExport()))
 	require.Greater(t, stalls, 5)
+}
+
+// A handle that has been receiving starts its searches above the time of its last receive.
+func TestBusyHandleFindsImportedPaymentsThatHaveWaitedLong(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	q, importer := s.open(Config{}), s.open(Config{})
+	var mark scanMark
+	eventually(t, func() bool {
+		mark = q.advanceScanStart(mark, nil)
+		return q.scanStart.current() != nil
+	})
+	floors, old := q.scanStart.current(), entryOf(pay("old"), export.Ready)
+	old.At = old.At.Add(-long)
+	importer.MustImport(exportOf(old))
+	require.Equal(t, 1, s.count("SELECT ready FROM "+s.table("payq_outlook")+"($1, '{}', 1, 1, $2)", q.number, floors), "a waiter would sleep on")
+	q.Take("old")
 }
 
 func TestPagesOfAnExportAreBoundedInBytes(t *testing.T) {

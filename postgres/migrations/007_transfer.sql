@@ -143,6 +143,9 @@ BEGIN
     WHERE state = 'dead' AND grp <> '' AND seq IS NOT NULL AND seq NOT IN (SELECT unnest(_heads));
     IF refused IS NOT NULL THEN
         DELETE FROM payq_groups WHERE ctid = ANY (_new_groups);
+        IF EXISTS (SELECT FROM payq_ids WHERE queue = _queue AND id = _ids[refused]) THEN
+            refused := NULL;
+        END IF;
         RETURN;
     END IF;
 

@@ -173,6 +173,10 @@ BEGIN
     WHERE state = 'dead' AND grp <> '' AND seq IS NOT NULL AND seq NOT IN (SELECT unnest(_heads));
     IF refused IS NOT NULL THEN
         DELETE FROM payq_groups WHERE ctid = ANY (_new_groups);
+        -- Whoever held the group's lock before may have added this very payment.
+        IF EXISTS (SELECT FROM payq_ids WHERE queue = _queue AND id = _ids[refused]) THEN
+            refused := NULL;
+        END IF;
         RETURN;
     END IF;
 
@@ -210,7 +214,7 @@ BEGIN
     -- a line is never passed over on the word of an earlier import that the standby lacks.
     INSERT INTO payq_tallies (queue, finished) VALUES (_queue, added - _payments);
     IF _payments > 0 THEN
-        -- A ready payment keeps its waiting time, so its due_at can lie below the floors.
+        -- A ready payment keeps its waiting time, so its due_at can lie below the floors. See payq_floors_in_force.
         UPDATE payq_queues SET imported_at = clock_timestamp() WHERE queue = _queue;
     END IF;
 END $$;
