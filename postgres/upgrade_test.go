@@ -25,11 +25,11 @@ const releasedCommit = "0516505"
 
 var upgradeBacklog = flag.Int("upgrade-backlog", 2000, "the `number` of payments that the first release stores before the upgrade")
 
-// buildReleasedProgram builds testdata/released against the first release.
-func buildReleasedProgram(t *testing.T) string {
+// buildReleasedProgram builds a program in testdata against the first release.
+func buildReleasedProgram(t *testing.T, name string) string {
 	dir := t.TempDir()
-	require.NoError(t, os.CopyFS(filepath.Join(dir, "postgres", "released"), os.DirFS("testdata/released")))
-	const script = `git -C .. archive -o "$1/release.tar" "$2" && cd "$1" && tar -xf release.tar && go build -C postgres -o ../released ./released`
+	require.NoError(t, os.CopyFS(filepath.Join(dir, "postgres", "released"), os.DirFS("testdata/"+name)))
+	const script = `git -C .. archive -o "$1/release.tar" "$2" && cd "$1" && tar -xf release.tar && go build -C postgres -trimpath -o ../released ./released`
 	output, err := exec.CommandContext(t.Context(), "sh", "-c", script, "sh", dir, releasedCommit).CombinedOutput()
 	require.NoError(t, err, "this test needs the repository's history: %s", output)
 	return filepath.Join(dir, "released")
@@ -39,7 +39,7 @@ func TestReleasedWorkersKeepWorkingDuringAndAfterTheUpgrade(t *testing.T) {
 	t.Parallel()
 	s := emptySite(t, pgtest.New(t, pgtest.Settings{"track_functions": "pl"}).URL(), "payq")
 	s.exec("CREATE TABLE ledger (n serial, id text, grp text)")
-	released := exec.CommandContext(t.Context(), buildReleasedProgram(t), s.url, strconv.Itoa(*upgradeBacklog))
+	released := exec.CommandContext(t.Context(), buildReleasedProgram(t, "released"), s.url, strconv.Itoa(*upgradeBacklog))
 	released.Stderr = t.Output()
 	input, err := released.StdinPipe()
 	require.NoError(t, err)
