@@ -57,34 +57,36 @@ build = mkdir -p "$(out)"; go test -C $(1) -c -o "$(out)/$(2).test"; : >"$(out)/
 
 # $(call build_at,DIR,NAME,COMMIT) builds a module's benchmarks from the work tree against the
 # payq of COMMIT, or of the work tree if COMMIT is empty. The commit is unpacked into a
-# temporary directory, and a copy of go.mod points there.
+# temporary directory, and a copy of go.mod points there. The tag "release" leaves out the
+# benchmarks of exports and of the admin package, for a commit that lacks those.
 define build_at
 (
-	tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT
+	tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT; tags=
 	mkdir -p "$(out)" "$$tmp/payq"; cp $(1)/go.mod $(1)/go.sum "$$tmp"
 	if [[ '$(3)' ]]; then
 		git rev-parse --verify --quiet '$(3)^{commit}' >/dev/null || { echo 'no such commit: $(3)' >&2; exit 2; }
 		git -C .. archive '$(3)' | tar -x -C "$$tmp/payq"
 		go mod edit -replace "$(payq)=$$tmp/payq" -replace "$(payq)/postgres=$$tmp/payq/postgres" "$$tmp/go.mod"
+		[[ -d $$tmp/payq/admin ]] || tags=release
 	fi
-	go test -C $(1) -c -mod=mod -modfile "$$tmp/go.mod" -o "$(out)/$(2).test"
+	go test -C $(1) -c -tags "$$tags" -mod=mod -modfile "$$tmp/go.mod" -o "$(out)/$(2).test"
 )
 endef
 
 # $(call beside_release,BINARY) gives the flags for one round. The binary starts the release's for
 # the trials that it compares with it. The benchmarks that have big fixtures are left to with_fixtures.
-beside_release = -release "$(out)/$(1)-release.test" -test.cpu $$cpu -test.skip 'PeakMemory|PostgresCrowd|PostgresList'
+beside_release = -release "$(out)/$(1)-release.test" -test.cpu $$cpu -test.skip 'Transfer|PeakMemory|PostgresCrowd|PostgresList'
 
 # $(call selects,PATTERN,NAMES) succeeds if the pattern selects one of these top-level benchmarks.
 selects = grep -qE "$$(sed 's,/[^|]*,,g' <<<'$(1)')" <<<"$(2)"
 
-# $(call with_fixtures,BINARY,NAMES) runs all the rounds of each benchmark in one process, which builds its fixture once.
+# $(call with_fixtures,BINARY,NAMES[,ROUNDS]) runs all the rounds of each benchmark in one process, which builds its fixture once.
 define with_fixtures
 for name in $(2); do
 	$(call selects,$(or $(BENCH),.),Benchmark$$name) || continue
 	for cpu in $(cpus); do
 		echo "$$name, -cpu $$cpu" >&2
-		"$(out)/$(1).test" -test.bench $$name $(one_trial) -test.cpu $$cpu -test.count $(COUNT) $(call keep,$(1))
+		"$(out)/$(1).test" -test.bench $$name $(one_trial) -test.cpu $$cpu -test.count $(or $(3),$(COUNT)) $(call keep,$(1))
 	done
 done
 endef
@@ -103,6 +105,7 @@ bench:
 	$(call build_at,.,bench-release,$(RELEASE))
 	$(call rounds,$(call once,bench,.) $(call beside_release,bench) $(call keep,bench))
 	$(call with_fixtures,bench,PeakMemory)
+	$(call with_fixtures,bench,Transfer,1)
 	$(report) bench <"$(out)/bench.txt" | tee "$(out)/bench.md"
 	$(call tables,bench)
 

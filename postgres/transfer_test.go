@@ -200,7 +200,9 @@ func TestDeadLetterThatBecomesKnownWhileTheImportWaitsForItsGroupIsPassedOver(t 
 	s, q := newQueue(t)
 	p := inGroup("g", "a")
 	tx := s.submitUncommitted(pgx.ReadCommitted, q, p)
-	imported := start(t, func() error { return errorOf(q.Import(t.Context(), bytes.NewReader(exportOf(entryOf(p, export.Dead))))) })
+	imported := start(t, func() error {
+		return errorOf(q.Import(t.Context(), bytes.NewReader(exportOf(entryOf(p, export.Dead)))))
+	})
 	s.awaitBlocked(1)
 	require.NoError(t, tx.Commit(t.Context()))
 	require.NoError(t, imported.Result())

@@ -91,6 +91,11 @@ var suites = map[string][]target{
 			"Reopening 1,000,000 against 100,000, per payment", cost(1.5), figure{"Reopen", "1M", "reopen", "sec/payment"},
 			[]figure{{"Reopen", "100k", "reopen", "sec/payment"}},
 		},
+
+		versusUnit("Live heap while exporting 1,000,000 payments and 10,000,000 ids, against before", cost(1.25),
+			figure{"Transfer", "memory", "full", "exporting-B"}, "live-B"),
+		versus("That export against a tenth of it, per line", cost(1.5), figure{"Transfer", "memory", "full", "export-sec/line"}, "tenth"),
+		versus("Its import against a tenth of it, per line", cost(1.5), figure{"Transfer", "memory", "full", "import-sec/line"}, "tenth"),
 	},
 	"peers": {
 		versus("Memory, 1 goroutine, against `workqueue`", speedOnly, cycle("Memory", "1-goroutine", "payq"), "workqueue"),
