@@ -15,8 +15,13 @@ import (
 	"github.com/payq/payq/internal/export"
 )
 
-// severalPages is more payments than any backend reads for an export at a time.
-func (e *env) severalPages() int { return e.scaled(1100, 5100) }
+// severalPages is more payments than the backend reads for an export at a time.
+func (e *env) severalPages() int {
+	if e.meets(shards) {
+		return 1100
+	}
+	return 5100 // PostgreSQL
+}
 
 var _ = define(allVerbs|noReopening, "exportHoldsNoLockWhileItWritesAndHasEachIDOnce", func(e *env) {
 	q, ps := e.open(payq.Config{}), Series("p", "", e.severalPages())
