@@ -75,7 +75,7 @@ endef
 
 # $(call beside_release,BINARY) gives the flags for one round. The binary starts the release's for
 # the trials that it compares with it. The benchmarks that have big fixtures are left to with_fixtures.
-beside_release = -release "$(out)/$(1)-release.test" -test.cpu $$cpu -test.skip 'Transfer|PeakMemory|PostgresCrowd|PostgresList'
+beside_release = -release "$(out)/$(1)-release.test" -test.cpu $$cpu -test.skip 'Transfer|AdminPage|PeakMemory|PostgresCrowd|PostgresList'
 
 # $(call selects,PATTERN,NAMES) succeeds if the pattern selects one of these top-level benchmarks.
 selects = grep -qE "$$(sed 's,/[^|]*,,g' <<<'$(1)')" <<<"$(2)"
@@ -105,7 +105,7 @@ bench:
 	$(call build_at,.,bench-release,$(RELEASE))
 	$(call rounds,$(call once,bench,.) $(call beside_release,bench) $(call keep,bench))
 	$(call with_fixtures,bench,PeakMemory)
-	$(call with_fixtures,bench,Transfer,1)
+	$(call with_fixtures,bench,Transfer AdminPage,1)
 	$(report) bench <"$(out)/bench.txt" | tee "$(out)/bench.md"
 	$(call tables,bench)
 

@@ -38,7 +38,7 @@ func (g goal) judge(value float64) (wording, verdict string) {
 	case g.strict:
 		sign, met = "<", value < g.limit
 	}
-	wording = fmt.Sprintf("%s %g", sign, g.limit)
+	wording = sign + " " + strconv.FormatFloat(g.limit, 'f', -1, 64)
 	if !met {
 		return wording, "**no**"
 	}

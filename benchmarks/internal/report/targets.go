@@ -96,6 +96,11 @@ var suites = map[string][]target{
 			figure{"Transfer", "memory", "full", "exporting-B"}, "live-B"),
 		versus("That export against a tenth of it, per line", cost(1.5), figure{"Transfer", "memory", "full", "export-sec/line"}, "tenth"),
 		versus("Its import against a tenth of it, per line", cost(1.5), figure{"Transfer", "memory", "full", "import-sec/line"}, "tenth"),
+		versus("Redriving 300,000 dead letters against a tenth, per payment", cost(1.5), figure{"BulkRedrive", "memory", "full", "sec/payment"}, "tenth"),
+		versus("The same for 20,000 on a journal", cost(1.5), figure{"BulkRedrive", "journal", "full", "sec/payment"}, "tenth"),
+		versus("Heap added by a page of 1,000,000 dead letters", cost(2_000_000), figure{"AdminPage", "1M", "list", "added-B"}),
+		versus("The same for their reasons", cost(2_000_000), figure{"AdminPage", "1M", "reasons", "added-B"}),
+		versus("The same for the preview of their redrive", cost(2_000_000), figure{"AdminPage", "1M", "preview", "added-B"}),
 	},
 	"peers": {
 		versus("Memory, 1 goroutine, against `workqueue`", speedOnly, cycle("Memory", "1-goroutine", "payq"), "workqueue"),
