@@ -43,6 +43,19 @@ func (p *progress) wrecks(fs *memfs.FS, rng *rand.Rand, when string) []wreck {
 	}
 }
 
+// key holds all that the check of a wreck depends on.
+func (c wreck) key() string {
+	key := fmt.Append(nil, c.second)
+	for _, floors := range c.floors {
+		key = fmt.Append(key, " ", floors[c.kept], floors[outlivesAKill])
+	}
+	files := c.fs.Files()
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		key = append(fmt.Appendf(key, " %s %d ", name, len(files[name])), files[name]...)
+	}
+	return string(key)
+}
+
 func crashAtEveryChange(t *testing.T, w *workload) {
 	var wrecks []wreck
 	kinds := map[string]bool{}
@@ -60,10 +73,15 @@ func crashAtEveryChange(t *testing.T, w *workload) {
 		wrecks = append(wrecks, p.wrecks(fs, rng, "after Close")...)
 	})
 	require.ElementsMatch(t, changeKinds, slices.Collect(maps.Keys(kinds)))
-	for i, c := range wrecks {
-		w.check(t, c, 1+i%4)
+	// Many crashes leave the same files under the same promises, and one check does for them all.
+	checked := map[string]bool{}
+	for _, c := range wrecks {
+		if key := c.key(); !checked[key] {
+			checked[key] = true
+			w.check(t, c, 1+len(checked)%4)
+		}
 	}
-	t.Logf("%d crashes", len(wrecks))
+	t.Logf("%d crashes, of which %d differ", len(wrecks), len(checked))
 }
 
 func TestJournalKeepsItsPromisesThroughACrashAtEveryChange(t *testing.T) {

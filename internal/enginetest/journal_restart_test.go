@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -255,18 +256,22 @@ func TestJournalUnderAnEarlierClockKeepsTheLastUseOfAReusedID(t *testing.T) {
 }
 
 func TestJournalOpensAfterOneIDWasReusedThousandsOfTimes(t *testing.T) {
-	afterEveryStop(t, func(t *testing.T) journaled {
+	synctest.Test(t, func(t *testing.T) {
 		q := openJournal(t, memfs.New(), payq.Config{Retention: time.Minute})
 		for range 3100 {
 			time.Sleep(5 * time.Minute)
 			q.submit("reused")
 			q.complete("reused")
 		}
-		return q
-	}, func(t *testing.T, fs *memfs.FS) {
-		q := openJournal(t, fs, payq.Config{})
-		assert.ErrorIs(t, q.Submit(t.Context(), journalPayment("reused")), payq.ErrDuplicate)
-		assert.Equal(t, 1, q.MustStats().Remembered)
+		// The history is slow to build, so one serves every stop.
+		for _, stop := range []string{"killed", "power cut", "closed"} {
+			stopped := journalStops[stop](q)
+			for _, fs := range []*memfs.FS{compacted(t, stopped), stopped} {
+				reopened := openJournal(t, fs, payq.Config{})
+				assert.ErrorIs(t, reopened.Submit(t.Context(), journalPayment("reused")), payq.ErrDuplicate, stop)
+				assert.Equal(t, 1, reopened.MustStats().Remembered, stop)
+			}
+		}
 	})
 }
 

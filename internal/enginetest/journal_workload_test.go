@@ -311,7 +311,8 @@ func (w *workload) check(t *testing.T, c wreck, shards int) {
 			floors, got := c.floors[id[0]-'0'], workloadStatus(q, id)
 			allowed := w.states[floors[c.kept] : 2*c.second+2]
 			if got.State == payq.StateInFlight || !slices.ContainsFunc(allowed, func(state map[string]payq.Status) bool {
-				return reflect.DeepEqual(restarted(state[id], now), restarted(got, now))
+				want, got := restarted(state[id], now), restarted(got, now)
+				return want.State == got.State && want.Deliveries == got.Deliveries && reflect.DeepEqual(want, got) // the quick tests first
 			}) {
 				t.Fatalf("%s: %s is\n%+v\nand was promised as\n%+v", c.cause, id, got, allowed[0][id])
 			}

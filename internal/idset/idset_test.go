@@ -57,7 +57,9 @@ func TestSetAgreesWithAMapWhileItGrowsAndShrinks(t *testing.T) {
 			require.Failf(t, "wrong answer", "step %d: id %q has ref %x and is forgotten at %d", step, id, ref, at)
 		}
 		finished := Finished{State: 6, Fingerprint: uint64(slot), ForgetAt: now/10*10 + 40}
-		finished.Outcome = outcomeOf(slot)
+		if ref == 0 || unfinished {
+			finished.Outcome = outcomeOf(slot)
+		}
 		switch {
 		case unfinished:
 			require.Equal(t, slot, found)
@@ -97,11 +99,14 @@ func TestSetAgreesWithAMapWhileItGrowsAndShrinks(t *testing.T) {
 }
 
 func TestIDsWithOneHashStayApart(t *testing.T) {
-	ids := numberedIDs(2 * maxSegmentWords)
+	// Every search walks all the ids, so there are just enough to crowd a segment twice.
+	ids := numberedIDs(2*maxSegmentWords/4*3 + 100)
 	var set Set
 	set.Init(NewHasher(), NewReserve(), ids)
 	for slot, id := range ids {
-		require.Zero(t, set.Find(7, id, 0))
+		if slot%(lineWords+1) == 0 { // so that the last line is met at every length
+			require.Zero(t, set.Find(7, id, 0))
+		}
 		set.Add(7, uint32(slot))
 		if slot%2 == 0 {
 			set.Finish(7, uint32(slot), id, &Finished{State: 6, Fingerprint: uint64(slot), ForgetAt: Never})
@@ -115,6 +120,7 @@ func TestIDsWithOneHashStayApart(t *testing.T) {
 			assert.EqualValues(t, slot, set.Finished(ref).Fingerprint)
 		}
 	}
+	assert.Len(t, set.index.segmentOf(7).lines, 4*maxSegmentLines, "the segment must have grown twice")
 	assert.LessOrEqual(t, len(set.index.directory.Load().routes), 4, "equal hashes must not blow up the directory")
 }
 
