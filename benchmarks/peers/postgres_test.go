@@ -37,30 +37,31 @@ func runPayq(b *testing.B, w load.Jobs) load.Sample {
 	return sample
 }
 
-// BenchmarkPostgres compares payq with River on one server.
+// BenchmarkPostgres compares payq with River, and with its own last release, on one server.
 func BenchmarkPostgres(b *testing.B) {
+	b.Setenv(pgtest.EnvURL, pgtest.URL(b)) // The release's binary then uses this server too.
 	const workers = 16
 	singles, batches, booked := jobs(6000, workers, 1), jobs(40_000, 4, 100), jobs(4000, workers, 1)
 	load.Case(b, "16-workers", "river", func(b *testing.B) load.Sample { return runRiver(b, singles, workers) })
-	load.Case(b, "16-workers", "payq", func(b *testing.B) load.Sample { return runPayq(b, singles) })
+	load.CaseAndRelease(b, "16-workers", "payq", func(b *testing.B) load.Sample { return runPayq(b, singles) })
 	load.Case(b, "batches", "river", func(b *testing.B) load.Sample { return runRiver(b, batches, riverManyWorkers) })
-	load.Case(b, "batches", "payq", func(b *testing.B) load.Sample { return runPayq(b, batches) })
+	load.CaseAndRelease(b, "batches", "payq", func(b *testing.B) load.Sample { return runPayq(b, batches) })
 
-	withLedger := func(name string, open func(*testing.B, database) load.JobRunner) {
-		load.Case(b, "transactional", name, func(b *testing.B) load.Sample {
+	withLedger := func(open func(*testing.B, database) load.JobRunner) func(*testing.B) load.Sample {
+		return func(b *testing.B) load.Sample {
 			db := newDatabase(b)
 			sample := booked.Run(b, open(b, db))
 			require.Equal(b, booked.WarmUp+booked.Count, db.count(b, "ledger"))
 			return sample
-		})
+		}
 	}
-	withLedger("river", func(b *testing.B, db database) load.JobRunner {
+	load.Case(b, "transactional", "river", withLedger(func(b *testing.B, db database) load.JobRunner {
 		return openRiver(b, db, workers, db.writeLedgerAndComplete)
-	})
-	withLedger("payq", func(b *testing.B, db database) load.JobRunner {
+	}))
+	load.CaseAndRelease(b, "transactional", "payq", withLedger(func(b *testing.B, db database) load.JobRunner {
 		q := openPayq(b, db)
 		return load.Worker{Payq: q.Payq, Concurrency: workers, Handler: q.writeLedgerAndAck()}
-	})
+	}))
 }
 
 // BenchmarkPostgresCrowd times a receive beside 1,000,000 remembered ids and
