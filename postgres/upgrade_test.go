@@ -140,3 +140,27 @@ func TestInterruptedUpgradeCanBeRepeatedAndRacedBehindPgBouncerToo(t *testing.T)
 	require.NotContains(t, server.Log(), "deadlock")
 	requireACycle(t, s.open(Config{}))
 }
+
+// This test idles for the 35 s that the migration keeps trying.
+func TestUpgradeThatCannotGetItsLockGivesUpAndChangesNothing(t *testing.T) {
+	t.Parallel()
+	s := siteAtVersion(t, pgtest.New(t, nil).URL(), 5)
+	functions := func() int {
+		return s.count("SELECT sum(hashtext(prosrc)) FROM pg_proc WHERE pronamespace = 'payq'::regnamespace")
+	}
+	before := functions()
+	reader := s.begin(pgx.ReadCommitted)
+	require.NoError(t, errorOf(reader.Exec(t.Context(), "LOCK payq.payq_queues IN ACCESS SHARE MODE"))) // the last that it alters
+
+	err := Migrate(t.Context(), s.admin, "")
+	require.ErrorIs(t, err, payq.ErrUnavailable)
+	require.ErrorContains(t, err, "pg_locks")
+	require.Equal(t, 5, s.count("SELECT max(version) FROM payq.payq_versions"))
+	require.Equal(t, before, functions())
+	require.Zero(t, s.count("SELECT count(*) FROM pg_attribute WHERE attrelid = 'payq.payq_ids'::regclass AND attname = 'outcome'"))
+	require.Zero(t, s.count("SELECT count(*) FROM pg_locks WHERE relation = 'payq.payq_ids'::regclass AND mode LIKE '%Exclusive%'"))
+
+	require.NoError(t, reader.Rollback(t.Context()))
+	require.NoError(t, Migrate(t.Context(), s.admin, ""))
+	requireACycle(t, s.open(Config{}))
+}
