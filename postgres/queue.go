@@ -35,6 +35,7 @@ type Queue struct {
 
 	submits   combiner[struct{}, submission]
 	acks      combiner[spec.Terms, acknowledgement] // by the terms of the receive that follows, if any
+	changes   combiner[struct{}, leaseChange]
 	takes     combiner[spec.Terms, *payq.Message]
 	lookups   combiner[struct{}, statusRow]
 	outcomes  outcomePoller
@@ -88,6 +89,8 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 	q.acks.init(q, q.ackShared)
 	q.acks.urgent = true
 	q.acks.unwanted = func(a acknowledgement) { q.giveBack(a.next) }
+	q.changes.init(q, q.changeLeasesShared)
+	q.changes.urgent = true
 	q.takes.init(q, q.takeShared)
 	q.takes.unwanted = q.giveBack
 	q.lookups.init(q, q.lookupShared)

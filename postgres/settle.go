@@ -3,139 +3,14 @@ package postgres
 import (
 	"cmp"
 	"context"
-	"slices"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/spec"
 )
-
-// An acknowledgement is an ack on its way in.
-type acknowledgement struct {
-	id      string
-	receipt payq.Receipt
-	result  []byte // nil for a plain ack
-	answer  error  // ErrInvalid from the start, if the id is
-
-	// wantsNext, unless nil, reports whether the caller still wants another payment.
-	wantsNext func() bool
-	next      *payq.Message // that payment, if the ack's transaction leased one
-}
-
-func newAcknowledgement(id string, r payq.Receipt) acknowledgement {
-	return acknowledgement{id: id, receipt: r, answer: spec.CheckName("ID", id)}
-}
-
-func (a acknowledgement) withResult(result string) acknowledgement {
-	a.result, a.answer = []byte(result), cmp.Or(a.answer, spec.CheckResult(result))
-	return a
-}
-
-// receiptColumns returns the three columns that a receipt must match.
-func receiptColumns(r payq.Receipt) (seq, generation int64, token []byte) {
-	fields := spec.Receipt(r)
-	issuer := fields.Issuer().UUID()
-	return int64(fields.Place()), int64(fields.Generation()), issuer[:]
-}
-
-// Ack completes a payment, if r is the receipt of its live lease. Any other
-// receipt gets [payq.ErrStaleReceipt]. It waits for any open transaction that has
-// locked the payment's group, and the lease must outlast that wait. It can be renewed
-// meanwhile, which package worker does.
-func (q *Queue) Ack(ctx context.Context, id string, r payq.Receipt) error {
-	return q.ackOne(ctx, newAcknowledgement(id, r))
-}
-
-// AckResult is an Ack that also keeps a record of the payment, with result, for as long as
-// its id is remembered. [Queue.Lookup] and [Queue.Wait] show it. A result is any bytes, up
-// to 64 KiB. A longer one gets [payq.ErrInvalid], and leaves the lease live.
-func (q *Queue) AckResult(ctx context.Context, id string, r payq.Receipt, result string) error {
-	return q.ackOne(ctx, newAcknowledgement(id, r).withResult(result))
-}
-
-func (q *Queue) ackOne(ctx context.Context, a acknowledgement) error {
-	_, err := q.ackAndReceive(ctx, spec.Terms{}, a)
-	return err
-}
-
-// ackAndReceive is ackOne, which may also lease a payment on these terms if a wants one.
-func (q *Queue) ackAndReceive(ctx context.Context, terms spec.Terms, a acknowledgement) (*payq.Message, error) {
-	if err := cmp.Or(q.enter(ctx), a.answer); err != nil {
-		return nil, err
-	}
-	if answered, err := q.acks.do(ctx, terms, a); !isLockTimeout(err) {
-		q.db.pool.noteUrgentCall(err)
-		return answered.next, cmp.Or(err, answered.answer)
-	}
-	items := []acknowledgement{a}
-	err := q.ack(ctx, q.db.run, items)
-	return nil, cmp.Or(err, items[0].answer)
-}
-
-// AckBatch acks the messages as if one by one, and returns a [*payq.BatchError] if it
-// refused any. A large batch takes several transactions.
-func (q *Queue) AckBatch(ctx context.Context, ms []payq.Message) error {
-	if err := cmp.Or(q.enter(ctx), spec.CheckBatch(len(ms))); err != nil {
-		return err
-	}
-	errs := make([]error, 0, len(ms))
-	for chunk := range slices.Chunk(ms, maxChunkItems) {
-		items := make([]acknowledgement, len(chunk))
-		for i := range chunk {
-			items[i] = newAcknowledgement(chunk[i].ID, chunk[i].Receipt)
-		}
-		if err := q.ack(ctx, q.db.runBatch, items); err != nil {
-			return err
-		}
-		for _, a := range items {
-			errs = append(errs, a.answer)
-		}
-	}
-	return batchError(errs)
-}
-
-// ack answers each item.
-func (q *Queue) ack(ctx context.Context, exec executor, items []acknowledgement) error {
-	n := len(items)
-	ids, seqs, generations, tokens := make([]string, n), make([]int64, n), make([]int64, n), make([][]byte, n)
-	for i, a := range items {
-		if a.answer == nil { // an invalid id goes as the empty one, which matches nothing
-			ids[i] = a.id
-		}
-		seqs[i], generations[i], tokens[i] = receiptColumns(a.receipt)
-	}
-	var positions []int64 // from 1, rising
-	var advanced bool
-	args := []any{q.number, ids, seqs, generations, tokens, micros(q.cfg.Retention)}
-	function := "payq_ack"
-	if slices.ContainsFunc(items, func(a acknowledgement) bool { return a.result != nil }) {
-		results := make([][]byte, n)
-		for i, a := range items {
-			results[i] = a.result
-		}
-		function, args = "payq_ack_results", append(args, results)
-	}
-	if err := exec(ctx, call{function, args, into(&positions, &advanced)}); err != nil {
-		return err
-	}
-	for i := range items {
-		if _, acked := slices.BinarySearch(positions, int64(i+1)); !acked && items[i].answer == nil {
-			items[i].answer = q.stale(items[i].id)
-		}
-	}
-	q.counters.acked.Add(uint64(len(positions)))
-	if advanced {
-		q.announcer.changed()
-	}
-	return nil
-}
-
-func (q *Queue) stale(id string) error {
-	q.counters.staleReceipts.Add(1)
-	return spec.Stale(id)
-}
 
 // A verb is what payq_settle does to a live lease.
 type verb string
@@ -182,24 +57,60 @@ func (q *Queue) settle(ctx context.Context, id string, r payq.Receipt, v verb, d
 	if err := cmp.Or(q.enter(ctx), spec.CheckName("ID", id), spec.CheckDuration(field, d)); err != nil {
 		return err
 	}
-	var died pgtype.Bool // stays null if the receipt is stale
+	change := leaseChange{id: id, receipt: r, verb: v, delay: d, reason: spec.TrimReason(reason)}
+	if answered, err := q.changes.do(ctx, struct{}{}, change); !isLockTimeout(err) {
+		q.db.pool.noteUrgentCall(err)
+		return cmp.Or(err, answered.answer)
+	}
+	// The lock may be another payment's, so this call still has its deadline to beat.
+	items := []leaseChange{change}
+	err := q.changeLeases(ctx, q.db.runUrgently, items)
+	return cmp.Or(err, items[0].answer)
+}
+
+// A leaseChange is a call of settle on its way in.
+type leaseChange struct {
+	id      string
+	receipt payq.Receipt
+	verb    verb
+	delay   time.Duration
+	reason  string
+	answer  error
+}
+
+// changeLeasesShared serves a round. Payments that were leased together are renewed together,
+// and on a slow server a transaction for each would outlast their leases.
+func (q *Queue) changeLeasesShared(ctx context.Context, conn *pgx.Conn, _ struct{}, items []leaseChange) error {
+	return q.changeLeases(ctx, q.db.sharing(conn), items)
+}
+
+// changeLeases answers each item.
+func (q *Queue) changeLeases(ctx context.Context, exec executor, items []leaseChange) error {
+	n := len(items)
+	ids, seqs, generations, tokens := make([]string, n), make([]int64, n), make([]int64, n), make([][]byte, n)
+	verbs, delays, reasons := make([]string, n), make([]int64, n), make([][]byte, n)
+	for i, c := range items {
+		ids[i], verbs[i], delays[i], reasons[i] = c.id, string(c.verb), micros(c.delay), []byte(c.reason)
+		seqs[i], generations[i], tokens[i] = receiptColumns(c.receipt)
+	}
+	var died []pgtype.Bool // null for a stale receipt
 	var sooner bool
-	seq, generation, token := receiptColumns(r)
-	args := []any{q.number, id, seq, generation, token, string(v), micros(d), []byte(spec.TrimReason(reason))}
-	if err := q.db.runUrgently(ctx, call{"payq_settle", args, into(&died, &sooner)}); err != nil {
+	args := []any{q.number, ids, seqs, generations, tokens, verbs, delays, reasons}
+	if err := exec(ctx, call{"payq_settle_many", args, into(&died, &sooner)}); err != nil {
 		return err
 	}
-	if !died.Valid {
-		return q.stale(id)
-	}
-	switch v {
-	case verbExpire:
-		q.counters.expired.Add(1)
-	case verbNack:
-		q.counters.nacked.Add(1)
-	}
-	if died.Bool {
-		q.counters.deadLettered.Add(1)
+	for i, c := range items {
+		switch {
+		case !died[i].Valid:
+			items[i].answer = q.stale(c.id)
+		case c.verb == verbExpire:
+			q.counters.expired.Add(1)
+		case c.verb == verbNack:
+			q.counters.nacked.Add(1)
+		}
+		if died[i].Bool {
+			q.counters.deadLettered.Add(1)
+		}
 	}
 	if sooner {
 		q.announcer.changed()

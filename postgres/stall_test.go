@@ -192,3 +192,34 @@ func TestLeasesAreKeptWhileHandlersFillThePool(t *testing.T) {
 		observer.RequireState(payq.StateCompleted, "a", "b", "c")
 	})
 }
+
+// One transaction for each renewal would take twice as long as the leases have left.
+func TestLeasesAreKeptOnASlowServerWithFewConnections(t *testing.T) {
+	t.Parallel()
+	const handlers, lease = 60, 6 * time.Second
+	s := newSite(t)
+	q := s.open(Config{VisibilityTimeout: lease}, maxConns(1))
+	q.MustSubmitBatch(series("p", "", handlers)...)
+	var started, kept atomic.Int32
+	work(t, q, func(ctx context.Context, _ payq.Message) error {
+		started.Add(1)
+		select {
+		case <-time.After(lease + time.Second):
+			kept.Add(1)
+		case <-ctx.Done():
+		}
+		return nil
+	}, worker.Config{Concurrency: handlers})
+	eventually(t, func() bool { return started.Load() >= handlers })
+	s.exec(`CREATE FUNCTION ` + s.table("slow_down") + `() RETURNS trigger LANGUAGE plpgsql AS $$
+		BEGIN
+			IF current_setting('test.slowed', true) IS DISTINCT FROM 'on' THEN
+				PERFORM set_config('test.slowed', 'on', true), pg_sleep(0.4);
+			END IF;
+			RETURN NULL;
+		END $$;
+		CREATE TRIGGER slow_down AFTER UPDATE ON ` + s.table("payq_payments") + ` EXECUTE FUNCTION ` + s.table("slow_down()"))
+	awaitIdle(t, s.open(Config{}))
+	require.EqualValues(t, handlers, started.Load(), "a lease ran out")
+	require.EqualValues(t, handlers, kept.Load(), "a handler was canceled")
+}

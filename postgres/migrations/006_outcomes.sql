@@ -241,8 +241,8 @@ EXCEPTION WHEN lock_not_available THEN
     NULL;
 END $$;
 
-CREATE FUNCTION payq_floors_in_force(_paused_until timestamptz, _imported_at timestamptz, _floors timestamptz[], _now timestamptz) RETURNS timestamptz[]
-LANGUAGE sql STABLE AS $$
+CREATE FUNCTION payq_floors_in_force(_paused_until timestamptz, _imported_at timestamptz, _floors timestamptz[], _now timestamptz)
+RETURNS timestamptz[] LANGUAGE sql STABLE AS $$
     SELECT CASE
         WHEN _paused_until > _now THEN '{infinity, infinity, infinity}'
         WHEN _imported_at > _now - interval '30 s' THEN NULL
@@ -530,6 +530,22 @@ BEGIN
     RETURN NEXT;
 END $$;
 
+CREATE FUNCTION payq_settle_many(_queue bigint, _ids text[], _seqs bigint[], _generations bigint[], _tokens bytea[],
+    _verbs text[], _delays_us bigint[], _reasons bytea[], OUT died boolean[], OUT sooner boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _n       integer;
+    _settled record;
+BEGIN
+    died := array_fill(NULL::boolean, ARRAY[cardinality(_ids)]);
+    sooner := false;
+    FOR _n IN SELECT n FROM generate_subscripts(_seqs, 1) n ORDER BY _seqs[n] LOOP
+        SELECT * INTO _settled
+        FROM payq_settle(_queue, _ids[_n], _seqs[_n], _generations[_n], _tokens[_n], _verbs[_n], _delays_us[_n], _reasons[_n]);
+        died[_n] := _settled.died;
+        sooner := sooner OR _settled.sooner IS TRUE;
+    END LOOP;
+END $$;
+
 CREATE FUNCTION payq_redrive_v6(_queue bigint, _id text) RETURNS SETOF payq_status_v6 LANGUAGE plpgsql AS $$
 DECLARE
     _status payq_status_v6;
@@ -802,9 +818,9 @@ END $$;
 SELECT payq_pin('payq_open', 'payq_lookup_v6', 'payq_lookup_many', 'payq_ended', 'payq_last_seq', 'payq_list_v6',
     'payq_list_group', 'payq_stats', 'payq_stats_v6', 'payq_is_idle', 'payq_submit_v6', 'payq_take_v6',
     'payq_undo_leases', 'payq_expire', 'payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_and_take',
-    'payq_ack_tx_v6', 'payq_settle', 'payq_redrive_v6', 'payq_resolve', 'payq_cancel_v6', 'payq_cancel_group',
-    'payq_pause', 'payq_outlook', 'payq_announce', 'payq_floors', 'payq_tidy', 'payq_lookup', 'payq_list',
-    'payq_redrive', 'payq_cancel', 'payq_submit', 'payq_take', 'payq_ack_tx');
+    'payq_ack_tx_v6', 'payq_settle', 'payq_settle_many', 'payq_redrive_v6', 'payq_resolve', 'payq_cancel_v6',
+    'payq_cancel_group', 'payq_pause', 'payq_outlook', 'payq_announce', 'payq_floors', 'payq_tidy', 'payq_lookup',
+    'payq_list', 'payq_redrive', 'payq_cancel', 'payq_submit', 'payq_take', 'payq_ack_tx');
 
 INSERT INTO payq_versions VALUES (6, 5);
 

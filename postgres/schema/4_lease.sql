@@ -18,8 +18,8 @@ END $$;
 
 -- The floors from which a search for ready payments starts: see payq_floors. During a pause they
 -- are above every payment. An import adds payments below the floors, so for a while there are none.
-CREATE FUNCTION payq_floors_in_force(_paused_until timestamptz, _imported_at timestamptz, _floors timestamptz[], _now timestamptz) RETURNS timestamptz[]
-LANGUAGE sql STABLE AS $$
+CREATE FUNCTION payq_floors_in_force(_paused_until timestamptz, _imported_at timestamptz, _floors timestamptz[], _now timestamptz)
+RETURNS timestamptz[] LANGUAGE sql STABLE AS $$
     SELECT CASE
         WHEN _paused_until > _now THEN '{infinity, infinity, infinity}'
         WHEN _imported_at > _now - interval '30 s' THEN NULL

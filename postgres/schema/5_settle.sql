@@ -242,4 +242,22 @@ BEGIN
     RETURN NEXT;
 END $$;
 
-SELECT payq_pin('payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_and_take', 'payq_ack_tx_v6', 'payq_settle');
+-- payq_settle for several leases, which it locks by seq. died is null where the receipt is stale.
+CREATE FUNCTION payq_settle_many(_queue bigint, _ids text[], _seqs bigint[], _generations bigint[], _tokens bytea[],
+    _verbs text[], _delays_us bigint[], _reasons bytea[], OUT died boolean[], OUT sooner boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _n       integer;
+    _settled record;
+BEGIN
+    died := array_fill(NULL::boolean, ARRAY[cardinality(_ids)]);
+    sooner := false;
+    FOR _n IN SELECT n FROM generate_subscripts(_seqs, 1) n ORDER BY _seqs[n] LOOP
+        SELECT * INTO _settled
+        FROM payq_settle(_queue, _ids[_n], _seqs[_n], _generations[_n], _tokens[_n], _verbs[_n], _delays_us[_n], _reasons[_n]);
+        died[_n] := _settled.died;
+        sooner := sooner OR _settled.sooner IS TRUE;
+    END LOOP;
+END $$;
+
+SELECT payq_pin('payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_and_take', 'payq_ack_tx_v6', 'payq_settle',
+    'payq_settle_many');
