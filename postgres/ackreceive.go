@@ -44,9 +44,9 @@ func (q *Queue) ackShared(ctx context.Context, conn *pgx.Conn, terms spec.Terms,
 			takers = append(takers, a)
 		}
 	}
-	// If receivers are waiting, the queue is probably empty, and they come first.
-	// Lost leases must be undone before any new one, which a plain receive does.
 	exec := q.db.sharing(conn)
+	// If receivers are waiting, the queue is probably empty, and they come first.
+	// And no lease may begin until the lost ones have been undone.
 	if len(takers) == 0 || q.watcher.hasWaiters(terms.Group) || len(q.lostTokens()) > 0 {
 		return q.ack(ctx, exec, items)
 	}

@@ -34,7 +34,7 @@ type Queue struct {
 	number int64 // the queue's key in every table
 
 	submits   combiner[struct{}, submission]
-	acks      combiner[spec.Terms, acknowledgement] // by the terms of the receive that follows, if any
+	acks      combiner[spec.Terms, acknowledgement] // by the terms of the receive that follows, or the zero Terms
 	changes   combiner[struct{}, leaseChange]
 	takes     combiner[spec.Terms, *payq.Message]
 	lookups   combiner[struct{}, statusRow]

@@ -4,6 +4,9 @@
 -- Migrate runs the files in ../migrations, and a test checks that both build the
 -- same thing. To change the schema, add a migration and edit these files to match.
 --
+-- The busy functions turn arrays into rows with SELECT unnest(a), unnest(b). That is cheaper
+-- than FROM unnest(a, b), which first stores all the rows.
+--
 -- Programs read a function's columns by position, so a released function keeps its
 -- arguments and columns. One that needs more has a successor named for the schema
 -- version that added it, such as payq_take_v6. The old forms are in the last file.
@@ -14,7 +17,8 @@
 --   2. new keys of payq_ids, by id, or else rows of payq_payments, by seq;
 --   3. rows of payq_ids whose retention has passed, by id.
 -- A blocked payment is changed only under its group's lock, and an unfinished id
--- only under its payment's lock. The clock is read after locking.
+-- only under its payment's lock. The clock is read after locking. A receive skips locked
+-- rows and waits only for payq_expire, which skips them too, so it can follow an ack.
 
 -- One row for each file that has run. A program can use the schema if the
 -- newest version that it knows lies between the last row's two numbers.
