@@ -18,7 +18,7 @@ func (a *app) redriveCommand() *cobra.Command {
 	c := &operator.Change{Action: operator.Redrive}
 	cmd := a.bulkCommand(c, "redrive (ID... | --reason TEXT | --pattern TEXT | --group NAME | --all)", `Make dead letters ready again.
 
-Unless you name a single id, it first shows their number and their sum, and asks.
+It shows their number and their sum, and asks before it changes them. For a single id it doesn't ask.
 
 A payment that was delivered, and is older than --key-lifetime, is held back: the provider may
 have forgotten its idempotency key, and would charge it again. Look it up at the provider. Then
@@ -33,13 +33,14 @@ The exit code is 1 if a payment was held back, or if an id or a group that you n
 
 func (a *app) cancelCommand() *cobra.Command {
 	c := &operator.Change{Action: operator.Cancel}
-	cmd := a.bulkCommand(c, "cancel (ID... | --reason TEXT | --pattern TEXT | --group NAME)", `Give payments up for good.
+	cmd := a.bulkCommand(c, "cancel (ID... | --reason TEXT | --pattern TEXT | --group NAME)", `Cancel payments, so that they are never delivered again.
 
-Unless you name a single id, it first shows their number and their sum, and asks. On a terminal it
-also asks about a single payment that may have been paid, or that holds back the rest of its group.
+It shows their number and their sum, and asks before it changes them. For a single id it asks only
+on a terminal, and only if the payment may have been paid or has others waiting behind it.
 
 Canceling refunds nothing, and the id stays used. A payment in flight can't be canceled.
-Canceling the head of a group lets the next payment out, which --group doesn't.
+Canceling the first payment of a group lets the next one be delivered. To prevent that, cancel the
+whole group with --group.
 
 The exit code is 1 if an id or a group that you named was left alone.`)
 	cmd.Flags().StringVar(&c.Group, "group", "", "all of the group `NAME`, in whatever state")
@@ -60,14 +61,14 @@ func (a *app) bulkCommand(c *operator.Change, use, help string) (cmd *cobra.Comm
 			}
 		}
 		if ways != 1 {
-			err = usagef("select payments in exactly one way: payq %s", use)
+			err = usagef("select payments in exactly one way, and %s: payq %s", quoteHint, use)
 		}
 		if err != nil {
 			return err
 		}
 		return a.withAPI(ctx, func(api *client) error { return a.changeMany(ctx, api, *c) })
 	})
-	cmd.Flags().StringVar(&c.Reason, "reason", "", "the dead letters whose reason contains `TEXT`, in the same case")
+	cmd.Flags().StringVar(&c.Reason, "reason", "", "the dead letters whose reason contains `TEXT` (case-sensitive)")
 	cmd.Flags().StringVar(&c.Pattern, "pattern", "", "the dead letters that payq reasons counts under `TEXT`")
 	return a.withDryRun(cmd)
 }
@@ -101,11 +102,6 @@ func (a *app) changeMany(ctx context.Context, api *client, c operator.Change) er
 				return err
 			}
 		}
-		if api.journal != nil {
-			if err := reopenForChange(ctx, api, c, &v.Plan); err != nil {
-				return fmt.Errorf("nothing was changed: %w", err)
-			}
-		}
 		outcome, err = a.apply(ctx, api, v.Plan, v.Total.Count)
 	}
 	printErr := a.answer(bulkReport{v, &outcome}, outcomeRows(c, v, outcome, err == nil)...)
@@ -120,20 +116,6 @@ func (a *app) changeMany(ctx context.Context, api *client, c operator.Change) er
 		return fmt.Errorf("group %q has nothing to %s", c.Group, c.Action)
 	}
 	return printErr
-}
-
-// reopenForChange opens a journal for writing, and renews a plan that was made on its copy.
-// A payment whose last lease was live when the service stopped dies as the journal is opened.
-// That is later than it died in the copy, so the old plan would take it for a new dead letter.
-func reopenForChange(ctx context.Context, api *client, c operator.Change, plan *operator.Plan) error {
-	if err := api.journal.makeWritable(); err != nil {
-		return err
-	}
-	v, err := post[operator.Preview](ctx, api, "preview", c)
-	if err == nil && v.Plan.Digest == plan.Digest {
-		*plan = v.Plan
-	}
-	return err
 }
 
 // apply carries a plan out in steps. It stops only between two of them, so the outcome is exact.
@@ -178,6 +160,9 @@ func (a *app) previewRows(c operator.Change, v operator.Preview) [][]string {
 		rows = append(rows, line("... and %d more", more))
 	}
 	rows = append(rows, line("To %s in %s: %s.", c.Action, &a.target, describe(v.Total, "payment")))
+	if c.Reason != "" && v.Total.Count+v.KeyExpired.Count == 0 {
+		rows = append(rows, line("No dead letter's reason contains %q (the match is case-sensitive). To select a line of `payq reasons`, use --pattern.", c.Reason))
+	}
 	if c.Action == operator.Cancel && v.MayBePaid > 0 {
 		rows = append(rows, line("%s reached a worker, and may have been paid. Canceling refunds nothing.", count(v.MayBePaid, "payment")))
 	}

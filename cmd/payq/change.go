@@ -49,7 +49,8 @@ func (a *app) pauseCommand() *cobra.Command {
 	return a.command("pause [DURATION]", `Stop deliveries, for a time or until resume.
 
 Submits go on, and workers finish what they hold. A pause survives a restart, and a second
-pause can only lengthen the first. DURATION looks like 90s, 30m or 48h, and is ten years by default.`, 0, 1,
+pause can only lengthen the first. DURATION looks like 90s, 1h30m or 7d. Without it the pause lasts
+ten years, which is the longest that a queue allows.`, 0, 1,
 		func(ctx context.Context, args []string) (err error) {
 			d := spec.MaxDuration
 			if len(args) > 0 {
@@ -119,7 +120,7 @@ func (a *app) migrateJournal(ctx context.Context) error {
 	if err := a.confirm(ctx, "Go ahead?"); err != nil {
 		return err
 	}
-	q, err := payq.Open(a.dir, payq.Config{})
+	q, err := openAsOwner(a.dir)
 	if err != nil {
 		return err
 	}

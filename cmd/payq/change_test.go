@@ -2,7 +2,10 @@ package main
 
 import (
 	"context"
+	"errors"
+	"log/slog"
 	"net/http"
+	"os"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -13,6 +16,7 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/export"
+	"github.com/payq/payq/internal/operator"
 )
 
 func TestAChangeToManyNeedsAnAnswer(t *testing.T) {
@@ -39,6 +43,7 @@ func TestAnOldPaymentIsRedrivenOnlyOnAnOverride(t *testing.T) {
 	onEveryTarget(t, entries, func(t *testing.T, f flags) {
 		assert.Contains(t, f.run(t, 1, "redrive", "new", "--key-lifetime", "1s").log, "held back 1 payment")
 		assert.Regexp(t, `(?s)\n  old-\d, old-\d\n.*held back 2 payments`, f.run(t, 1, "redrive", "--all", "--yes").log)
+		assert.Contains(t, f.run(t, 0, "redrive", "old-1", "--key-lifetime", "1d", "--dry-run").out, "--force")
 		f.requireStates(t, "new", "ready", "old-1", "dead", "old-2", "dead")
 		f.run(t, 0, "redrive", "old-1", "--key-lifetime", "72h")
 		assert.Contains(t, f.run(t, 0, "redrive", "old-2", "--force").log, "may charge again")
@@ -124,7 +129,30 @@ func TestPaymentsThatDiedWithTheirServiceAreRedrivenAtOnce(t *testing.T) {
 		require.NoError(t, err)
 	}
 	require.NoError(t, q.Close())
-	assert.Equal(t, "Redrove 100 payments.\n", f.run(t, 0, "redrive", "--all", "--yes").out)
+
+	// The pages apply the plan of their preview as it is.
+	j, err := loadJournal(t.Context(), f[1])
+	require.NoError(t, err)
+	pages := operator.Operator{Queue: j, KeyLifetime: time.Hour, Logger: slog.New(slog.DiscardHandler)}
+	preview, err := pages.Preview(t.Context(), operator.Change{Action: operator.Redrive, All: true})
+	require.NoError(t, err)
+	copied := flags{"--dir", t.TempDir()}
+	require.NoError(t, os.CopyFS(copied[1], os.DirFS(f[1])))
+	outcome, err := pages.Apply(t.Context(), preview.Plan)
+	require.NoError(t, errors.Join(err, j.Close()))
+	assert.Equal(t, 100, outcome.Changed)
+
+	assert.Equal(t, "Redrove 100 payments.\n", copied.run(t, 0, "redrive", "--all", "--yes").out)
+}
+
+// A request to ui can outlast Ctrl-C, and nobody would close the journal that it opened.
+func TestAChangeAfterCloseDoesNotOpenTheJournal(t *testing.T) {
+	f := inJournal(t, outage(1)...)
+	j, err := loadJournal(t.Context(), f[1])
+	require.NoError(t, err)
+	require.NoError(t, j.Close())
+	assert.ErrorIs(t, j.Redrive(t.Context(), "p-0"), payq.ErrClosed)
+	f.requireStates(t, "p-0", "dead")
 }
 
 func TestAChangeKeepsTheServicesRetention(t *testing.T) {

@@ -18,10 +18,9 @@ import (
 
 // A client calls the JSON API of package admin.
 type client struct {
-	base    *url.URL
-	token   string
-	http    http.Client
-	journal *journalQueue // nil unless the handler serves the journal of --dir
+	base  *url.URL
+	token string
+	http  http.Client
 }
 
 func newRemoteClient(address string) (*client, error) {

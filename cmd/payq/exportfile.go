@@ -89,7 +89,7 @@ func (a *app) saveExport(ctx context.Context, name string, produce func(io.Write
 }
 
 // checkDestination runs before any long work.
-func (a *app) checkDestination(name string) error {
+func (a *app) checkDestination(ctx context.Context, name string) error {
 	if name == "-" {
 		if isTerminal(a.out) {
 			return usagef("an export isn't written to a terminal: name a file, or add a pipe")
@@ -97,13 +97,18 @@ func (a *app) checkDestination(name string) error {
 		return nil
 	}
 	// The rename would replace a device, a pipe or a link, and not write to it.
-	if existing, err := os.Lstat(name); name == "" || err == nil && !existing.Mode().IsRegular() {
+	existing, _ := os.Lstat(name)
+	if name == "" || existing != nil && !existing.Mode().IsRegular() {
 		return usagef("%q is not a regular file: name one, or use - for standard output", name)
 	}
 	if format, _ := journalFormat(filepath.Dir(name)); format > 0 {
 		return usagef("%s is inside a journal's directory: write the export elsewhere", name)
 	}
-	return nil
+	if existing != nil && a.canAsk() { // typing export for import must not cost the backup
+		return a.confirm(ctx, name+" exists. Replace it?")
+	}
+	_, err := os.Stat(filepath.Dir(name))
+	return err
 }
 
 // replaceFile gives the name to a new file only once that is whole and synced. Only the user can read it.

@@ -20,19 +20,22 @@ import (
 	"github.com/payq/payq/internal/readonly"
 )
 
+const manifestName = "payq.manifest"
+
 // A journalQueue answers from a copy of a journal in memory, and calls payq.Open only for
 // its first change. Open writes, so looking, or declining a change, must not call it.
 type journalQueue struct {
-	dir   string
-	files string // what describeFiles returned before the copy was loaded
+	dir      string
+	files    string // what describeFiles returned before the copy was loaded
+	loadedAt time.Time
 
-	queue    atomic.Pointer[payq.Queue]
-	mu       sync.Mutex // held while opening
-	writable bool
+	queue atomic.Pointer[payq.Queue]
+	mu    sync.Mutex // held while opening and closing
+	final bool       // queue is never replaced again: it is the journal itself, or Close was called
 }
 
 func loadJournal(ctx context.Context, dir string) (*journalQueue, error) {
-	j := &journalQueue{dir: dir, files: describeFiles(dir)}
+	j := &journalQueue{dir: dir, files: describeFiles(dir), loadedAt: time.Now()}
 	q, err := readonly.Open[*payq.Queue](ctx, dir)
 	j.queue.Store(q)
 	return j, err
@@ -53,7 +56,7 @@ func describeFiles(dir string) string {
 // journalFormat reads the version that every manifest has after its first eight bytes.
 // It returns 0 where there is no journal.
 func journalFormat(dir string) (int, error) {
-	manifest, err := os.ReadFile(filepath.Join(dir, "payq.manifest"))
+	manifest, err := os.ReadFile(filepath.Join(dir, manifestName))
 	if errors.Is(err, fs.ErrNotExist) {
 		return 0, nil
 	} else if err != nil || len(manifest) < 12 {
@@ -76,6 +79,13 @@ func openJournal(dir string) (*payq.Queue, error) {
 		return nil, fmt.Errorf("%s is in journal format %d, and a change would upgrade it to format %d, which older programs can't open: "+
 			"upgrade the service first, or run `payq migrate`", dir, format, journal.FormatVersion)
 	}
+	return openAsOwner(dir)
+}
+
+func openAsOwner(dir string) (*payq.Queue, error) {
+	if err := checkOwner(dir); err != nil {
+		return nil, err
+	}
 	return payq.Open(dir, payq.Config{})
 }
 
@@ -95,7 +105,7 @@ func (notOpened) Is(target error) bool { return target == payq.ErrClosed }
 func (j *journalQueue) makeWritable() error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if j.writable {
+	if j.final {
 		return nil
 	}
 	if describeFiles(j.dir) != j.files {
@@ -106,26 +116,47 @@ func (j *journalQueue) makeWritable() error {
 		return err
 	}
 	j.queue.Store(q)
-	j.writable = true
+	j.final = true
 	return nil
 }
 
-func (j *journalQueue) Close() error { return j.queue.Load().Close() }
+func (j *journalQueue) Close() error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.final = true
+	return j.queue.Load().Close()
+}
+
+// backdate makes the copy and the journal agree on when a payment died. One that was on its last
+// attempt when the service stopped dies as the journal is read, and again as it is opened. A plan
+// that was made on the copy would take the later time for a new failure, and skip the payment.
+func (j *journalQueue) backdate(s payq.Status, err error) (payq.Status, error) {
+	if s.DiedAt.After(j.loadedAt) {
+		s.DiedAt = j.loadedAt
+	}
+	return s, err
+}
+
+func (j *journalQueue) backdateAll(statuses iter.Seq2[payq.Status, error]) iter.Seq2[payq.Status, error] {
+	return func(yield func(payq.Status, error) bool) {
+		statuses(func(s payq.Status, err error) bool { return yield(j.backdate(s, err)) })
+	}
+}
 
 func (j *journalQueue) Stats(ctx context.Context) (payq.Stats, error) {
 	return j.queue.Load().Stats(ctx)
 }
 
 func (j *journalQueue) Lookup(ctx context.Context, id string) (payq.Status, error) {
-	return j.queue.Load().Lookup(ctx, id)
+	return j.backdate(j.queue.Load().Lookup(ctx, id))
 }
 
 func (j *journalQueue) List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error] {
-	return j.queue.Load().List(ctx, state)
+	return j.backdateAll(j.queue.Load().List(ctx, state))
 }
 
 func (j *journalQueue) ListGroup(ctx context.Context, group string) iter.Seq2[payq.Status, error] {
-	return j.queue.Load().ListGroup(ctx, group)
+	return j.backdateAll(j.queue.Load().ListGroup(ctx, group))
 }
 
 func (j *journalQueue) Export(ctx context.Context, w io.Writer) error {

@@ -137,11 +137,13 @@ func (a *app) listCommand() *cobra.Command {
 	var reason string
 	cmd := a.command("list STATE", "List the payments in one state, oldest first.\n\nSTATE is one of "+strings.Join(states, ", ")+".", 1, 1,
 		func(ctx context.Context, args []string) error {
-			state := strings.NewReplacer("-", "_", " ", "_").Replace(strings.ToLower(args[0]))
-			if !slices.Contains(states, state) {
-				return usagef("STATE is %q, and must be one of %s", args[0], strings.Join(states, ", "))
+			letters := strings.NewReplacer("-", "", "_", "", " ", "").Replace
+			typed := letters(strings.ToLower(strings.TrimSpace(args[0])))
+			i := slices.IndexFunc(states, func(state string) bool { return letters(state) == typed })
+			if i < 0 {
+				return usagef("STATE is %q, and must be one of %s (`payq show` finds a finished payment by its id)", args[0], strings.Join(states, ", "))
 			}
-			return a.list(ctx, "payments", url.Values{"state": {state}, "reason": {reason}})
+			return a.list(ctx, "payments", url.Values{"state": {states[i]}, "reason": {reason}})
 		})
 	cmd.ValidArgsFunction = cobra.FixedCompletions(states, cobra.ShellCompDirectiveNoFileComp)
 	cmd.Flags().StringVar(&reason, "reason", "", "list only those whose last failure contains `TEXT`")
@@ -171,7 +173,11 @@ func (a *app) list(ctx context.Context, route string, query url.Values) error {
 				return err
 			}
 			listed += len(page.Payments)
-			if page.Next == "" {
+			switch {
+			case route == "group" && listed == 0:
+				a.note("The group %q has no unfinished payments.", query.Get("name"))
+				return nil
+			case page.Next == "":
 				a.note("%s.", describe(page.Total, "payment"))
 				return nil
 			}

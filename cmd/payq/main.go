@@ -16,11 +16,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
-	"unicode/utf8"
 
 	"github.com/spf13/cobra"
-
-	"github.com/payq/payq/internal/spec"
 )
 
 const overview = `payq looks at, mends, backs up and moves a payment queue. Name the queue in one of three ways:
@@ -29,18 +26,21 @@ const overview = `payq looks at, mends, backs up and moves a payment queue. Name
   --db   a queue on PostgreSQL, whether or not its services are running
   --dir  a journal that no service has open
 
-PAYQ_URL, PAYQ_DB, PAYQ_DIR, PAYQ_SCHEMA and PAYQ_QUEUE stand in for the flags, and a flag
-wins. Other users can see a command line, so keep a password in PAYQ_DB, PGPASSWORD or ~/.pgpass.
+You can set PAYQ_URL, PAYQ_DB, PAYQ_DIR, PAYQ_SCHEMA and PAYQ_QUEUE in place of the flags. A flag
+overrides its variable. Other users can see a command line, so keep a password in PAYQ_DB,
+PGPASSWORD or ~/.pgpass.
 
 Looking changes no file, and only import creates a queue. With --db or --dir the service's
 Retention isn't known, so an id that you cancel or resolve is remembered for ever.
 
-Amounts are in minor units, such as cents. Put -- before an id that begins with a dash.
+Amounts are in minor units, such as cents. Durations look like 90s, 1h30m or 7d.
+If an id begins with a dash, put -- before it, and all flags before that.
 The exit code is 0 for success, 1 for a failure and 2 for bad usage.`
 
 func main() {
 	// A process that dies with a journal open leaves every ready payment marked as possibly
-	// delivered. So a closed pipe or a lost terminal must not kill it, and only a second signal does.
+	// delivered. So a closed pipe is only a failed write, and the first signal only cancels ctx,
+	// which closes the journal in good order. A second signal kills the process.
 	signal.Ignore(syscall.SIGPIPE)
 	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
 	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
@@ -72,8 +72,6 @@ func run(ctx context.Context, args []string, streams console) int {
 	a := &app{console: streams}
 	root := a.rootCommand()
 	root.SetArgs(args)
-	root.SetOut(a.out)
-	root.SetErr(a.log)
 	cmd, err := root.ExecuteContextC(ctx)
 	if err == nil {
 		return 0
@@ -92,7 +90,7 @@ func run(ctx context.Context, args []string, streams console) int {
 
 // report prints an error without its secrets, and adapts the libraries' wording to a command line.
 func (a *app) report(ctx context.Context, err error) {
-	rewording := []string{"payq: ", "", "\n\t", " ", "call postgres.Migrate", "check --schema, or run `payq migrate`"}
+	rewording := []string{"payq: ", "", "unsupported operation: ", "", "\n\t", " ", "call postgres.Migrate", "check --schema, or run `payq migrate`"}
 	if ctx.Err() != nil {
 		rewording = append(rewording, ctx.Err().Error(), "interrupted", context.Cause(ctx).Error(), "interrupted")
 	}
@@ -107,12 +105,11 @@ func (a *app) rootCommand() *cobra.Command {
 			if len(args) == 0 {
 				return usagef("a command is missing")
 			}
-			if similar := cmd.SuggestionsFor(args[0]); len(similar) > 0 {
-				return usagef("unknown command %q: did you mean %s?", args[0], strings.Join(similar, " or "))
-			}
-			return usagef("unknown command %q", args[0])
+			return unknownCommand(cmd, args[0])
 		},
 	}
+	root.SetOut(a.out)
+	root.SetErr(a.log)
 	if build, ok := debug.ReadBuildInfo(); ok {
 		root.Version = build.Main.Version
 	}
@@ -128,23 +125,54 @@ func (a *app) rootCommand() *cobra.Command {
 	_ = root.MarkPersistentFlagDirname("dir") // it fails only for an unknown flag
 	flags.BoolVar(&a.json, "json", false, "answer in JSON, with one value on each line")
 	flags.BoolVarP(&a.yes, "yes", "y", false, "go ahead without asking")
-	flags.Func("key-lifetime", "the provider remembers an idempotency key for this `DURATION` (default: the service's setting, or 24h)",
+	flags.Func("key-lifetime", "the provider remembers an idempotency key for this `DURATION` (default: the service's setting with --url, and otherwise 24h)",
 		func(text string) (err error) {
 			a.keyLifetime, err = parseDuration(text)
 			return err
 		})
+	countUses(flags)
 
 	group := func(title string, commands ...*cobra.Command) {
 		root.AddGroup(&cobra.Group{ID: title, Title: title})
 		for _, cmd := range commands {
 			cmd.GroupID = title
+			countUses(cmd.Flags())
 			root.AddCommand(cmd)
 		}
 	}
 	group(lookingGroup, a.statsCommand(), a.queuesCommand(), a.showCommand(), a.listCommand(), a.groupCommand(), a.reasonsCommand())
 	group("Mending:", a.redriveCommand(), a.cancelCommand(), a.resolveCommand(), a.pauseCommand(), a.resumeCommand(), a.uiCommand())
 	group("Backing up and moving:", a.exportCommand(), a.importCommand(), a.salvageCommand(), a.migrateCommand())
+	addHelpAndCompletion(root)
 	return root
+}
+
+// addHelpAndCompletion adds cobra's own two commands, and makes them refuse an unknown argument.
+// By default they print some help and succeed.
+func addHelpAndCompletion(root *cobra.Command) {
+	root.InitDefaultHelpCmd()
+	root.InitDefaultCompletionCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "help":
+			cmd.Args = func(_ *cobra.Command, args []string) error {
+				if topic, _, _ := root.Find(args); topic == root && len(args) > 0 {
+					return unknownCommand(root, args[0])
+				}
+				return nil
+			}
+		case "completion":
+			cmd.Args = cobra.ArbitraryArgs
+			cmd.RunE = func(*cobra.Command, []string) error { return usagef("name a shell: bash, fish, powershell or zsh") }
+		}
+	}
+}
+
+func unknownCommand(root *cobra.Command, name string) error {
+	if similar := root.SuggestionsFor(name); len(similar) > 0 {
+		return usagef("unknown command %q: did you mean %s?", name, strings.Join(similar, " or "))
+	}
+	return usagef("unknown command %q", name)
 }
 
 const lookingGroup = "Looking:"
@@ -155,8 +183,8 @@ func (a *app) command(use, help string, minArgs, maxArgs int, do func(ctx contex
 	return &cobra.Command{
 		Use: use, Short: strings.TrimSuffix(summary, "."), Long: help, ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) < minArgs || len(args) > maxArgs {
-				return usagef("wrong number of arguments for `payq %s`", use)
+			if err := checkArguments(cmd, args, minArgs, maxArgs); err != nil {
+				return err
 			}
 			if err := a.chooseTarget(cmd.Flags()); err != nil {
 				return err
@@ -178,21 +206,4 @@ func (a *app) confirm(ctx context.Context, question string) error {
 		return nil
 	}
 	return a.ask(ctx, question)
-}
-
-func parseDuration(text string) (time.Duration, error) {
-	d, err := time.ParseDuration(text)
-	if err != nil || d <= 0 || d > spec.MaxDuration {
-		return 0, usagef("%q is not a duration above zero and within ten years, such as 90s, 30m or 48h", text)
-	}
-	return d, nil
-}
-
-// checkText refuses what can't name a payment, a group or a reason. JSON would repair
-// invalid UTF-8, and an empty text is usually a shell variable that wasn't set.
-func checkText(what, text string) error {
-	if strings.TrimSpace(text) == "" || !utf8.ValidString(text) {
-		return usagef("%s is %q, and must be UTF-8 text that isn't blank", what, text)
-	}
-	return nil
 }

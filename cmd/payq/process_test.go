@@ -205,6 +205,8 @@ func TestTheUIAnswersOnlyToItsLink(t *testing.T) {
 			status, page := ask(http.MethodGet, link, "localhost:8000", "")
 			assert.Equal(t, http.StatusOK, status)
 			assert.Contains(t, page, "<html")
+			_, page = ask(http.MethodGet, strings.TrimSuffix(link, "/"), "", "")
+			assert.Contains(t, page, "<html")
 			_, stats := ask(http.MethodGet, link+"api/stats", "", "")
 			assert.Equal(t, 1, decode[operator.Stats](t, stats).Dead)
 			f.requireStates(t, "p-0", "dead") // looking holds no lock
@@ -216,4 +218,41 @@ func TestTheUIAnswersOnlyToItsLink(t *testing.T) {
 			f.requireStates(t, "p-0", "completed")
 		})
 	}
+}
+
+func TestAnExportAsksBeforeItReplacesAFile(t *testing.T) {
+	install(t)
+	f := inJournal(t)
+	t.Chdir(t.TempDir())
+	require.NoError(t, os.WriteFile("backup", []byte("the only one"), 0o600))
+	for _, command := range []string{"export", "salvage"} { // typed in place of import
+		s := startOnTerminal(t, "payq", f.with(command, "backup")...)
+		s.await(`\[y/N\]`)
+		s.press("n\n")
+		s.exit(1)
+	}
+	assert.Equal(t, map[string]string{"backup": "the only one"}, filesOf(t, "."))
+	startOnTerminal(t, "payq", f.with("export", "backup", "--yes")...).exit(0)
+	f.run(t, 0, "export", "backup") // as a nightly job does
+}
+
+func TestRootDoesNotLockAServiceOutOfItsJournal(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("only root can open another user's journal")
+	}
+	f := inJournal(t, outage(1)...)
+	before := filesOf(t, f[1])
+	for name := range before {
+		require.NoError(t, os.Chown(filepath.Join(f[1], name), 4242, 4242))
+	}
+	backup := filepath.Join(t.TempDir(), "backup")
+	f.run(t, 0, "export", backup)
+	for _, command := range []string{"pause", "redrive p-0", "import --yes " + backup} {
+		assert.Contains(t, f.run(t, 1, strings.Fields(command)...).log, "sudo -u '#4242'", command)
+	}
+	assert.Equal(t, before, filesOf(t, f[1]))
+
+	old := releasedJournal(t)
+	require.NoError(t, os.Chown(filepath.Join(old[1], "payq.manifest"), 4242, 4242))
+	assert.Contains(t, old.run(t, 1, "migrate", "--yes").log, "sudo -u")
 }

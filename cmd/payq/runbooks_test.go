@@ -92,14 +92,19 @@ func TestRunbookAStuckGroup(t *testing.T) {
 
 func TestRunbookAProvidersOutage(t *testing.T) {
 	b := openRunbook(t, "A provider's outage")
-	q := openQueue(t, "payments", append(outage(1), ready("order-1"))...)
+	tried := twoDaysOld(ready("order-1"))
+	tried.Delivered = true
+	q := openQueue(t, "payments", append(outage(1), tried, twoDaysOld(ready("never-tried")))...)
 	listen(t, adminHandler(t, q)).use(t)
 
 	assert.Contains(t, b.run(1, 0), "PAUSED")
 	_, err := q.TryReceive(t.Context())
 	require.ErrorIs(t, err, payq.ErrEmpty)
-	assert.Contains(t, b.run(2, 0), "gateway timeout")
-	assert.Equal(t, "order-1", pay(t, q))
+	atRisk := b.run(2, 0)
+	assert.Contains(t, atRisk, "order-1")
+	assert.NotContains(t, atRisk, "never-tried")
+	assert.Contains(t, b.run(3, 0), "gateway timeout")
+	assert.ElementsMatch(t, []string{"order-1", "never-tried"}, []string{pay(t, q), pay(t, q)})
 }
 
 func TestRunbookABackupAndItsRestore(t *testing.T) {
@@ -121,7 +126,7 @@ func TestRunbookABackupAndItsRestore(t *testing.T) {
 			b.run(4, 0)
 			unfinished, err := os.ReadFile("unfinished.jsonl")
 			require.NoError(t, err)
-			assert.Equal(t, 4, strings.Count(string(unfinished), "\n"))
+			assert.Equal(t, 5, strings.Count(string(unfinished), "\n"))
 			b.run(5, 0)
 			b.run(6, 0)
 			restored.requireStates(t, "order-6", "completed", "order-7", "canceled", "order-8", "ready", "order-9", "canceled", "g-capture", "blocked")
@@ -132,8 +137,13 @@ func TestRunbookABackupAndItsRestore(t *testing.T) {
 
 func TestRunbookADamagedJournal(t *testing.T) {
 	b := openRunbook(t, "A damaged journal")
-	q := openQueue(t, "payments", ready("order-3"))
-	require.NoError(t, q.Submit(t.Context(), payq.Payment{ID: "order-5", Amount: 100, Priority: payq.PriorityLow}))
+	q := openQueue(t, "payments")
+	for _, p := range []payq.Payment{
+		{ID: "order-3", Amount: 100, Priority: payq.PriorityHigh}, {ID: "order-5", Amount: 100},
+		{ID: "order-4-authorize", Amount: 100, Group: "order-4"}, {ID: "order-4-capture", Amount: 100, Group: "order-4"},
+	} {
+		require.NoError(t, q.Submit(t.Context(), p))
+	}
 	require.Equal(t, "order-3", pay(t, q))
 	require.NoError(t, q.Close())
 	damageRecord(t, "payments", "order-3")
@@ -141,12 +151,14 @@ func TestRunbookADamagedJournal(t *testing.T) {
 	require.ErrorIs(t, err, payq.ErrCorrupt)
 
 	assert.Contains(t, b.run(1, 0), "payq-0000000001.log at offset")
-	assert.Regexp(t, `(?s)order-3 +dead.*order-5 +dead`, b.run(2, 0))
+	assert.Regexp(t, `(?s)order-3 +dead.*order-5 +dead.*order-4-capture +blocked`, b.run(2, 0))
 	b.run(3, 0)
 	b.run(4, 0)
 	q = openQueue(t, "payments")
 	assert.Equal(t, "order-5", pay(t, q))
-	assert.ErrorIs(t, q.Submit(t.Context(), payq.Payment{ID: "order-3", Amount: 100, Currency: "EUR"}), payq.ErrDuplicate)
+	_, err = q.TryReceive(t.Context())
+	assert.ErrorIs(t, err, payq.ErrEmpty, "a doubtful payment was let out")
+	assert.ErrorIs(t, q.Submit(t.Context(), payq.Payment{ID: "order-4-authorize", Amount: 100, Group: "order-4"}), payq.ErrDuplicate)
 }
 
 func TestRunbookMovingFromAJournalToPostgreSQL(t *testing.T) {
@@ -157,10 +169,12 @@ func TestRunbookMovingFromAJournalToPostgreSQL(t *testing.T) {
 	b.run(1, 0)
 	require.NoError(t, q.Close())
 	b.run(2, 0)
-	counts := regexp.MustCompile(`(?s)ready.*?finished ids +\d+`).FindAllString(b.run(3, 0), -1)
+	_, err := payq.Open("payments", payq.Config{})
+	require.ErrorIs(t, err, payq.ErrStorage, "an old copy of the service could start")
+	b.run(3, 0)
+	counts := regexp.MustCompile(`(?s)ready.*?finished ids +\d+`).FindAllString(b.run(4, 0), -1)
 	require.Len(t, counts, 2)
 	assert.Equal(t, counts[0], counts[1])
-	b.run(4, 0)
 	assert.NoDirExists(t, "payments")
 	flags{"--queue", "payments"}.requireStates(t, "g-authorize", "dead", "g-capture", "blocked", "c", "completed", "r", "ready")
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"net/http"
 	"os"
@@ -42,10 +43,10 @@ func (t *target) chooseTarget(flags *pflag.FlagSet) error {
 	for _, name := range []string{"db", "dir", "url", "schema", "queue"} {
 		flag, isTarget := flags.Lookup(name), name != "schema" && name != "queue"
 		source, variable := "--"+name, "PAYQ_"+strings.ToUpper(name)
-		if value := os.Getenv(variable); value != "" && !flag.Changed && (!isTarget || !targetByFlag) {
+		if value := os.Getenv(variable); strings.TrimSpace(value) != "" && !flag.Changed && (!isTarget || !targetByFlag) {
 			source, _ = variable, flag.Value.Set(value) // any text is a valid string
 		}
-		switch empty := flag.Value.String() == ""; {
+		switch empty := strings.TrimSpace(flag.Value.String()) == ""; {
 		case flag.Changed && empty: // an unset shell variable must not select another queue
 			return usagef("%s is empty", source)
 		case flag.Changed && !isTarget && t.db == "":
@@ -54,6 +55,7 @@ func (t *target) chooseTarget(flags *pflag.FlagSet) error {
 			given = append(given, source)
 		}
 	}
+	t.db, t.url, t.dir = strings.TrimSpace(t.db), strings.TrimSpace(t.url), expandHome(t.dir)
 	switch {
 	case len(given) == 0:
 		return usagef("say where the queue is, with --url, --db or --dir, or with PAYQ_URL, PAYQ_DB or PAYQ_DIR")
@@ -68,7 +70,7 @@ func (t *target) chooseTarget(flags *pflag.FlagSet) error {
 // String names the queue without any secret.
 func (t *target) String() string {
 	if t.db != "" {
-		return fmt.Sprintf("queue %q of schema %q", t.queue, t.schema)
+		return fmt.Sprintf("queue %q of schema %q", redact(t.queue), redact(t.schema))
 	}
 	return redact(cmp.Or(t.dir, t.url))
 }
@@ -123,15 +125,20 @@ func (a *app) loadJournal(ctx context.Context) (j *journalQueue, err error) {
 		j, err = loadJournal(ctx, a.dir)
 		return err
 	})
-	return j, adviseOnJournal(err)
+	return j, a.adviseOnJournal(err)
 }
 
-func adviseOnJournal(err error) error {
+var errNoJournal = errors.New("there is no journal")
+
+// adviseOnJournal adds what to do next to the error of reading a journal.
+func (t *target) adviseOnJournal(err error) error {
 	switch {
 	case errors.Is(err, payq.ErrLocked):
 		return fmt.Errorf("%w: reach a running service with --url, or stop it first", err)
 	case errors.Is(err, payq.ErrCorrupt):
 		return fmt.Errorf("%w: `payq salvage` can read what is left", err)
+	case errors.Is(err, fs.ErrNotExist):
+		return fmt.Errorf("%w in %s: give --dir the directory that holds %s", errNoJournal, t.dir, manifestName)
 	}
 	return err
 }
@@ -159,8 +166,6 @@ func (a *app) withAPI(ctx context.Context, do func(*client) error) error {
 		if err != nil {
 			return err
 		}
-		c := newLocalClient(h)
-		c.journal, _ = q.(*journalQueue)
-		return do(c)
+		return do(newLocalClient(h))
 	})
 }

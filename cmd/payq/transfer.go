@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"math"
 	"slices"
 	"sync/atomic"
@@ -22,13 +21,13 @@ import (
 
 // fileCommand makes a subcommand whose one argument is a file.
 func (a *app) fileCommand(use, help string, do func(ctx context.Context, name string) error) *cobra.Command {
-	cmd := a.command(use, help, 1, 1, func(ctx context.Context, args []string) error { return do(ctx, args[0]) })
+	cmd := a.command(use, help, 1, 1, func(ctx context.Context, args []string) error { return do(ctx, expandHome(args[0])) })
 	cmd.ValidArgsFunction = nil
 	return cmd
 }
 
-// beside returns the console for a report on an export, which must not land in the export itself.
-func (a *app) beside(name string) *console {
+// reportConsole returns where to report on an export, which is the log if the export itself is the output.
+func (a *app) reportConsole(name string) *console {
 	c := a.console
 	if name == "-" {
 		c.out = c.log
@@ -39,9 +38,10 @@ func (a *app) beside(name string) *console {
 func (a *app) exportCommand() *cobra.Command {
 	return a.fileCommand("export FILE", `Write the whole queue to a file, while it runs.
 
-The export has bodies, headers and results, unencrypted, so only you can read the file. It replaces
-an earlier FILE only once it is whole and synced. With - as FILE it goes to standard output.`, func(ctx context.Context, name string) error {
-		if err := a.checkDestination(name); err != nil {
+The export has bodies, headers and results, unencrypted, so the file is made readable only by you.
+An existing FILE is replaced only once the new one is whole and synced, and on a terminal you are
+asked first. With - as FILE the export goes to standard output.`, func(ctx context.Context, name string) error {
+		if err := a.checkDestination(ctx, name); err != nil {
 			return err
 		}
 		save := func(export func(context.Context, io.Writer) error) error {
@@ -49,7 +49,7 @@ an earlier FILE only once it is whole and synced. With - as FILE it goes to stan
 			if err != nil {
 				return err
 			}
-			return a.beside(name).answer(s, line("Exported %s.", s))
+			return a.reportConsole(name).answer(s, line("Exported %s.", s))
 		}
 		if a.url != "" {
 			return a.withAPI(ctx, func(c *client) error { return save(c.export) })
@@ -77,12 +77,12 @@ func (a *app) salvageCommand() *cobra.Command {
 	return a.fileCommand("salvage FILE", `Write what is left of a damaged journal to an export.
 
 It changes nothing in the journal. A payment whose ack or cancel the damage could hide comes out
-as a dead letter, or blocked behind one, so that it isn't paid until you have looked at it.
+as a dead letter, or blocked behind one, so that you can look it up at the provider first.
 With - as FILE the export goes to standard output.`, func(ctx context.Context, name string) error {
 		if a.dir == "" {
 			return usagef("salvage needs --dir")
 		}
-		if err := a.checkDestination(name); err != nil {
+		if err := a.checkDestination(ctx, name); err != nil {
 			return err
 		}
 		var found payq.SalvageReport
@@ -91,7 +91,7 @@ With - as FILE the export goes to standard output.`, func(ctx context.Context, n
 			return err
 		})
 		if errors.Is(err, payq.ErrLocked) {
-			return adviseOnJournal(err)
+			return a.adviseOnJournal(err)
 		} else if err != nil {
 			return err
 		}
@@ -114,7 +114,7 @@ With - as FILE the export goes to standard output.`, func(ctx context.Context, n
 			rows = append(rows, line("%s may have finished in what was lost, and will wait for you to decide.", count(found.Doubtful, "payment")),
 				line("Any payment that was accepted there may be missing: compare with your own records."))
 		}
-		return a.beside(name).answer(report, rows...)
+		return a.reportConsole(name).answer(report, rows...)
 	})
 }
 
@@ -153,6 +153,9 @@ With - as FILE it reads standard input, through a temporary file, and needs --ye
 			rows := [][]string{line("To import into %s: %s.", &a.target, s)}
 			if !exists {
 				rows = append(rows, line("That queue doesn't exist yet, and will be created."))
+			} else {
+				rows = append(rows, line("That queue already exists, and its workers will take these payments unless it is paused."),
+					line("One that was paid after the export is paid again, unless that queue remembers its id."))
 			}
 			if a.dryRun {
 				return a.answer(report, rows...)
@@ -163,7 +166,10 @@ With - as FILE it reads standard input, through a temporary file, and needs --ye
 			}
 			report.Added, err = a.importFrom(ctx, io.NewSectionReader(again, 0, math.MaxInt64), s.entries())
 			if err != nil {
-				return fmt.Errorf("stopped after adding %d of %s (it is safe to repeat an import): %w", report.Added, count(s.entries(), "id"), err)
+				if !errors.Is(err, payq.ErrConflict) {
+					err = fmt.Errorf("%w (it is safe to repeat the import before the workers start)", err)
+				}
+				return fmt.Errorf("stopped after adding %d of %s: %w", report.Added, count(s.entries(), "id"), err)
 			}
 			return a.answer(report, line("Added %s, and passed over %d that the queue already had or would have forgotten.",
 				count(report.Added, "id"), s.entries()-report.Added))
@@ -173,7 +179,7 @@ With - as FILE it reads standard input, through a temporary file, and needs --ye
 
 func (a *app) queueExists(ctx context.Context) (exists bool, err error) {
 	if a.dir != "" {
-		if _, err = a.loadJournal(ctx); errors.Is(err, fs.ErrNotExist) {
+		if _, err = a.loadJournal(ctx); errors.Is(err, errNoJournal) {
 			return false, nil
 		}
 		return true, err

@@ -77,6 +77,7 @@ func TestAnImportThatConflictsSaysHowFarItGot(t *testing.T) {
 	r := runWith(t.Context(), bytes.NewReader(exportOf(t, ready("a"), ready("b"))), inJournal(t, other).with("import", "-", "--yes")...)
 	assert.Equal(t, 1, r.code)
 	assert.Regexp(t, `stopped after adding 1 of 2 ids.*"b"`, r.log)
+	assert.NotContains(t, r.log, "repeat", "that would stop at the same id")
 }
 
 func TestAnImportFromASilentPipeCanBeInterrupted(t *testing.T) {
@@ -112,4 +113,10 @@ func TestSalvageReportsWhatWasLost(t *testing.T) {
 	assert.Positive(t, report.Doubtful)
 	require.Len(t, report.Lost, 1)
 	assert.Contains(t, report.Lost[0].File, "payq-0000000001.log")
+}
+
+func TestAnImportIntoAQueueThatExistsWarnsOfSecondCharges(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "backup")
+	inJournal(t, ready("r")).run(t, 0, "export", file)
+	assert.Regexp(t, `(?s)already exists.*paid again`, inJournal(t).run(t, 0, "import", file, "--dry-run").out)
 }

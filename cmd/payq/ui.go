@@ -68,8 +68,12 @@ func private(secret string, pages http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		host := (&url.URL{Host: r.Host}).Hostname()
 		given, _, below := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
-		if host != "127.0.0.1" && host != "localhost" || !below || subtle.ConstantTimeCompare([]byte(given), []byte(secret)) != 1 {
+		if host != "127.0.0.1" && host != "localhost" || subtle.ConstantTimeCompare([]byte(given), []byte(secret)) != 1 {
 			http.Error(w, "Open the whole link that payq ui printed.", http.StatusForbidden)
+			return
+		}
+		if !below { // the pages' links are relative, so they need the last slash
+			http.Redirect(w, r, "/"+secret+"/", http.StatusFound)
 			return
 		}
 		pages.ServeHTTP(w, r)

@@ -177,3 +177,11 @@ func TestAnotherServersPageIsNotTakenForSuccess(t *testing.T) {
 		assert.Empty(t, r.out)
 	}
 }
+
+func TestAConnectionStringInPlaceOfANameIsNotPrinted(t *testing.T) {
+	const address = "postgres://nobody:hunter2@127.0.0.1/shop"
+	file := filepath.Join(t.TempDir(), "backup")
+	f := inPostgres(t)
+	f.run(t, 0, "export", file)
+	assert.NotContains(t, f.run(t, 0, "import", file, "--dry-run", "--queue", address).String(), "hunter2")
+}
