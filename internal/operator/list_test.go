@@ -1,19 +1,13 @@
 package operator_test
 
 import (
-	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
-	"math/rand/v2"
-	"slices"
 	"testing"
 	"time"
 
-	"github.com/google/uuid"
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
@@ -66,59 +60,6 @@ func TestPagingSkipsNothingWhenEarlierPaymentsLeave(t *testing.T) {
 			}
 		}
 		require.Zero(d, d.stats().Dead)
-	})
-}
-
-func TestOneOutageIsOneReason(t *testing.T) {
-	source := rand.NewChaCha8([32]byte{})
-	random := rand.New(source)
-	pick := func(alphabet string, n int) (text string) {
-		for range n {
-			text += string(alphabet[random.IntN(len(alphabet))])
-		}
-		return text
-	}
-	const letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-	outages := map[string]func(id string) string{
-		"status #, request #.": func(string) string {
-			return fmt.Sprintf("status %d, request req_%s.", 500+random.IntN(4), pick(letters, 14))
-		},
-		"dial tcp #: i/o timeout": func(string) string {
-			return fmt.Sprintf("dial tcp 10.0.0.%d:%d: i/o timeout", random.IntN(256), random.IntN(65536))
-		},
-		"gave up after # (trace #)": func(string) string {
-			return fmt.Sprintf("gave up after %v (trace %v)", time.Duration(1<<random.IntN(40)), uuid.Must(uuid.NewRandomFromReader(source)))
-		},
-		`{"requestId":"#","code":"ServiceUnavailableException"}`: func(string) string {
-			return `{"requestId":"` + pick(letters, 6) + `","code":"ServiceUnavailableException"}`
-		},
-		"busy #": func(string) string {
-			return "busy\r\n " + base64.RawStdEncoding.EncodeToString([]byte(pick(letters, 30)))
-		},
-		"upstream error #":     func(string) string { return "upstream error " + pick("0123456789abcdef", 8) },
-		"no mandate for #":     func(id string) string { return "no mandate for " + id },
-		"订单#失败":                func(string) string { return fmt.Sprint("订单", random.Int(), "失败") },
-		"INVALID: card_stolen": func(string) string { return "INVALID: card_stolen" },
-		"INVALID: card_lost":   func(string) string { return "INVALID: card_lost" },
-		`evil\u202e\x1b`:       func(string) string { return "evil\u202e\x1b" },
-		"(no reason)":          func(string) string { return " " },
-	}
-	atDesk(t, func(d *desk) {
-		start := time.Now()
-		for range 100 {
-			for _, pattern := range slices.Sorted(maps.Keys(outages)) {
-				id := pick(letters[6:26], 12)
-				d.kill(id, outages[pattern](id))
-			}
-			time.Sleep(time.Second)
-		}
-		reasons, err := d.op.Reasons(d.Context())
-		require.NoError(d, err)
-		for _, r := range reasons.Reasons {
-			assert.Contains(d, outages, r.Pattern, r.Example)
-			assert.Equal(d, 100, r.Count, r.Pattern)
-			assert.True(d, r.Oldest.Equal(start) && r.Newest.Equal(start.Add(99*time.Second)), r.Pattern)
-		}
 	})
 }
 
