@@ -113,8 +113,13 @@ func filterOf(values url.Values) operator.Filter {
 	}
 }
 
-func apply(op operator.Operator, ctx context.Context, plan operator.Plan) (operator.Outcome, error) {
+func (c *call) applyJSON() error { return post(c.apply)(c) }
+
+func (c *call) apply(op operator.Operator, ctx context.Context, plan operator.Plan) (operator.Outcome, error) {
 	outcome, err := op.Apply(ctx, plan)
+	if !c.may(View) {
+		outcome.Skipped.Examples = nil // they name payments
+	}
 	if err != nil {
 		err = applyError{err, outcome}
 	}

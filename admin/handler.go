@@ -63,7 +63,7 @@ var routes = map[string]route{
 	"api/export":   {http.MethodGet, ViewContents, (*call).export},
 	"api/preview":  {http.MethodPost, View, post(operator.Operator.Preview)},
 	"api/steps":    {http.MethodPost, View, post(operator.Operator.Steps)},
-	"api/apply":    {http.MethodPost, Change, post(apply)},
+	"api/apply":    {http.MethodPost, Change, (*call).applyJSON},
 	"api/resolve":  {http.MethodPost, Change, command(operator.Operator.Resolve)},
 	"api/pause":    {http.MethodPost, Change, command(operator.Operator.Pause)},
 	"api/resume":   {http.MethodPost, Change, command(resume)},

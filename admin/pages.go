@@ -121,7 +121,7 @@ func (c *call) applyForm() error {
 	if plan.Force && form.Get("override") != "yes" { // a link alone must not amount to the override
 		return statusError{http.StatusBadRequest, "nothing was redriven, because the box that confirms the override isn't ticked"}
 	}
-	outcome, err := apply(c.op, c.ctx, plan)
+	outcome, err := c.apply(c.op, c.ctx, plan)
 	if err != nil {
 		return err
 	}

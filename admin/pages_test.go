@@ -72,6 +72,26 @@ func TestNothingIsShownOrChangedWithoutItsPermission(t *testing.T) {
 	require.Empty(t, s.log.String())
 }
 
+func TestChangeWithoutViewLearnsNoIDs(t *testing.T) {
+	s := newSite(t)
+	s.killOrder()
+	plan := post[operator.Preview](s, "/api/preview", operator.Change{Action: operator.Redrive, All: true}, http.StatusOK).Plan
+	s.granted = []admin.Permission{admin.Change}
+	s.q.redrive = func(string) error { return payq.ErrWrongState }
+	require.Equal(t, operator.Skipped{Count: 1}, post[operator.Outcome](s, "/api/apply", plan, http.StatusOK).Skipped)
+}
+
+func TestSalvagedPaymentSaysThatItMayBePaidOrCanceled(t *testing.T) {
+	s := newSite(t)
+	s.kill(payq.Payment{ID: "doubtful", Amount: 1}, "salvaged: the journal is damaged")
+	s.killOrder()
+	for _, target := range []string{"/payment?id=doubtful", "/api/payment?id=doubtful", "/preview?action=redrive&all=yes"} {
+		require.Contains(t, s.page(target), "may already have been paid or canceled", target)
+	}
+	require.Contains(t, s.page("/preview?action=redrive&all=yes"), "Salvaged from a damaged journal: 1 payment.")
+	require.NotContains(t, s.page("/payment?id=order-1")+s.page("/preview?action=redrive&id=order-1"), "damaged")
+}
+
 func TestNeitherAGetNorAnotherSiteChangesAnything(t *testing.T) {
 	s := newSite(t)
 	for _, target := range changes {

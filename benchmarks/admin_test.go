@@ -39,8 +39,12 @@ func BenchmarkBulkRedrive(b *testing.B) {
 				h := adminHandler(b, q)
 				sample := load.Timed("payment", n, func() {
 					preview := adminPost[operator.Preview](b, h, "/api/preview", operator.Change{Action: operator.Redrive, All: true})
-					for _, step := range adminPost[operator.Steps](b, h, "/api/steps", preview.Plan).Steps {
-						adminPost[operator.Outcome](b, h, "/api/apply", step)
+					for rest := &preview.Plan; rest != nil; {
+						steps := adminPost[operator.Steps](b, h, "/api/steps", rest)
+						for _, step := range steps.Steps {
+							adminPost[operator.Outcome](b, h, "/api/apply", step)
+						}
+						rest = steps.Rest
 					}
 				})
 				stats, err := q.Stats(b.Context())

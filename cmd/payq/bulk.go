@@ -127,11 +127,16 @@ func (a *app) apply(ctx context.Context, api *client, plan operator.Plan, total 
 		}
 		return fmt.Sprintf("%s %d of %d", pastTense[plan.Action], changed.Load(), total)
 	})()
-	steps, err := post[operator.Steps](ctx, api, "steps", plan)
-	for _, step := range steps.Steps {
-		if err = cmp.Or(err, ctx.Err()); err != nil {
+	for steps := (operator.Steps{Rest: &plan}); err == nil && (len(steps.Steps) > 0 || steps.Rest != nil); {
+		if len(steps.Steps) == 0 { // a large plan's steps come in several answers
+			steps, err = post[operator.Steps](ctx, api, "steps", *steps.Rest)
+			continue
+		}
+		if err = ctx.Err(); err != nil {
 			break
 		}
+		step := steps.Steps[0]
+		steps.Steps = steps.Steps[1:]
 		var outcome operator.Outcome
 		outcome, err = post[operator.Outcome](context.WithoutCancel(ctx), api, "apply", step)
 		var refusal apiError

@@ -1,12 +1,10 @@
 package operator
 
 import (
-	"encoding/json"
-	"errors"
 	"time"
-	"unicode/utf8"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/export"
 )
 
 // This file has the requests and answers of the JSON API, which docs/admin.md describes.
@@ -64,6 +62,8 @@ type Payment struct {
 	MayBePaid bool `json:"may_be_paid,omitzero"`
 	// KeyExpired says that it may be paid, and that the provider may have forgotten its key.
 	KeyExpired bool `json:"key_expired,omitzero"`
+	// Salvaged says that [payq.Salvage] held it back, because a damaged journal may hide how it ended.
+	Salvaged bool `json:"salvaged,omitzero"`
 }
 
 // Detail is all that is known about one payment.
@@ -166,6 +166,8 @@ type Preview struct {
 	Sample []Payment `json:"sample"` // up to 10 of them
 	// MayBePaid counts those of Total that a consumer may have seen.
 	MayBePaid int `json:"may_be_paid"`
+	// Salvaged counts those of Total that [payq.Salvage] held back. Each may already have been paid or canceled.
+	Salvaged int `json:"salvaged"`
 	// KeyExpired has the payments that a redrive needs Force for. They are part of Total only with it.
 	KeyExpired       Tally    `json:"key_expired"`
 	KeyExpiredSample []string `json:"key_expired_sample,omitzero"` // up to 10 of their ids
@@ -198,7 +200,12 @@ type Plan struct {
 	Cutoff time.Time `json:"cutoff"`
 	// OnlyDead says that all of the previewed payments were dead.
 	OnlyDead bool `json:"only_dead,omitzero"`
-	// Count and Digest stand for the set of previewed ids.
+	// LastFollower is the latest time at which a payment that the preview counted as released was submitted.
+	// A cancel doesn't release a newer one.
+	LastFollower time.Time `json:"last_follower,omitzero"`
+	// MinHash leaves out the ids with a smaller hash, which earlier Steps have covered.
+	MinHash uint64 `json:"min_hash,string,omitzero"`
+	// Count is the number of previewed ids, and Digest the sum of their hashes.
 	Count  int    `json:"count"`
 	Digest uint64 `json:"digest,string"`
 }
@@ -206,6 +213,8 @@ type Plan struct {
 // Steps is a Plan in parts that are each quick to apply.
 type Steps struct {
 	Steps []Plan `json:"steps"`
+	// Rest is what remains of a plan that is too large for one answer. Ask for its steps next.
+	Rest *Plan `json:"rest,omitzero"`
 }
 
 // Outcome says what applying a Plan did.
@@ -254,29 +263,4 @@ func (d *Duration) UnmarshalText(text []byte) error {
 }
 
 // Bytes holds any bytes. Its JSON is a string if they are UTF-8, and {"base64": "..."} if not.
-type Bytes string
-
-type encodedBytes struct {
-	Base64 []byte `json:"base64"`
-}
-
-// MarshalJSON writes the form that loses nothing.
-func (b Bytes) MarshalJSON() ([]byte, error) {
-	if utf8.ValidString(string(b)) {
-		return json.Marshal(string(b))
-	}
-	return json.Marshal(encodedBytes{[]byte(b)})
-}
-
-// UnmarshalJSON reads either form.
-func (b *Bytes) UnmarshalJSON(data []byte) error {
-	if json.Unmarshal(data, (*string)(b)) == nil {
-		return nil
-	}
-	var encoded encodedBytes
-	if json.Unmarshal(data, &encoded) != nil || encoded.Base64 == nil {
-		return errors.New(`bytes must be a string, or {"base64": "..."}`)
-	}
-	*b = Bytes(encoded.Base64)
-	return nil
-}
+type Bytes = export.Bytes

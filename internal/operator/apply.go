@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"slices"
 	"sync"
 
@@ -19,7 +20,10 @@ const (
 	concurrency = 32
 )
 
-var errStalePlan = fmt.Errorf("%w: the selection now has payments that the preview didn't show, so nothing was changed; preview it again", payq.ErrWrongState)
+// idsPerListing is about how many ids are held in memory at once. A larger plan takes several listings.
+var idsPerListing = 100_000
+
+var errStalePlan = fmt.Errorf("%w: the selection now has payments that the preview didn't show; preview it again", payq.ErrWrongState)
 
 // refused reports whether the queue turned a call down, and so certainly changed nothing.
 func refused(err error) bool {
@@ -33,34 +37,47 @@ func (o *Operator) preparePlan(plan *Plan) error {
 	return o.prepare(&plan.Change)
 }
 
-// stillSelected returns the ids of a plan's payments that can still be changed, and counts those that may be paid.
+// checkFound compares the payments that a plan selects now with those of its preview.
 //
 // The cutoff keeps out what died or was submitted after the preview. An import or a tie on the
 // clock can put a new payment before the cutoff, which the count and the digest then reveal.
-func (o Operator) stillSelected(ctx context.Context, plan Plan) (ids []string, mayBePaid int, err error) {
-	if len(plan.IDs) > 0 {
-		return plan.IDs, 0, nil
+func (plan Plan) checkFound(found Plan) error {
+	if found.Count > plan.Count || found.Count == plan.Count && found.Digest != plan.Digest {
+		return errStalePlan
 	}
+	return nil
+}
+
+// nextIDs returns ids of a plan's payments that can still be changed. Of a large plan it returns
+// those with the smallest hashes, and a plan for the rest.
+func (o Operator) nextIDs(ctx context.Context, plan Plan) (ids []string, rest *Plan, err error) {
+	if len(plan.IDs) > 0 {
+		return plan.IDs, nil, nil
+	}
+	listings := uint64((plan.Count-1)/idsPerListing + 1)
+	maxHash := plan.MinHash + (math.MaxUint64-plan.MinHash)/listings
 	var found Plan
-	grown := false
+	later := plan
+	later.MinHash, later.Count, later.Digest = maxHash+1, 0, 0
 	err = o.eachSelected(ctx, plan.Change, func(p Payment) {
-		if plan.cancelsGroup() {
-			grown = grown || p.SubmittedAt.After(plan.Cutoff) // CancelGroup can't leave a payment out
-		} else if changedAt(p).After(plan.Cutoff) || plan.obstacle(p) != "" {
+		hash := hashID(p.ID)
+		if hash < plan.MinHash || changedAt(p).After(plan.Cutoff) || plan.obstacle(p) != "" {
 			return
 		}
-		found.include(p)
-		if !plan.needsForce(p) {
+		found.include(hash)
+		if hash > maxHash {
+			later.include(hash)
+		} else if !plan.needsForce(p) && found.Count <= plan.Count {
 			ids = append(ids, p.ID)
 		}
-		if p.MayBePaid {
-			mayBePaid++
-		}
 	})
-	if err == nil && (grown || found.Count > plan.Count || found.Count == plan.Count && found.Digest != plan.Digest) {
-		err = errStalePlan
+	if err = cmp.Or(err, plan.checkFound(found)); err != nil {
+		return nil, nil, err
 	}
-	return ids, mayBePaid, err
+	if later.Count > 0 {
+		rest = &later
+	}
+	return ids, rest, nil
 }
 
 // Steps splits a plan, with one listing of the queue. A caller who applies the steps one by one
@@ -70,18 +87,15 @@ func (o Operator) Steps(ctx context.Context, plan Plan) (Steps, error) {
 		return Steps{}, err
 	}
 	if plan.Group != "" || plan.Action == Cancel && !plan.OnlyDead { // the order within a group matters
-		return Steps{[]Plan{plan}}, nil
+		return Steps{Steps: []Plan{plan}}, nil
 	}
-	ids, _, err := o.stillSelected(ctx, plan)
-	if err != nil {
-		return Steps{}, err
-	}
-	steps := []Plan{}
+	ids, rest, err := o.nextIDs(ctx, plan)
+	steps := Steps{Steps: []Plan{}, Rest: rest}
 	for chunk := range slices.Chunk(ids, stepSize) {
-		plan.All, plan.IDs, plan.Count, plan.Digest = false, chunk, len(chunk), 0
-		steps = append(steps, plan)
+		plan.All, plan.IDs, plan.MinHash, plan.Count, plan.Digest = false, chunk, 0, len(chunk), 0
+		steps.Steps = append(steps.Steps, plan)
 	}
-	return Steps{steps}, nil
+	return steps, err
 }
 
 // Apply changes those of a plan's payments that still match. It stops at the first failure, or
@@ -90,29 +104,51 @@ func (o Operator) Apply(ctx context.Context, plan Plan) (Outcome, error) {
 	if err := o.preparePlan(&plan); err != nil {
 		return Outcome{}, err
 	}
-	ids, mayBePaid, err := o.stillSelected(ctx, plan)
-	if err != nil || len(ids) == 0 {
-		return Outcome{}, err
-	}
 	if plan.cancelsGroup() {
-		n, err := o.Queue.CancelGroup(context.WithoutCancel(ctx), plan.Group)
-		err = o.logged(ctx, err, "cancel group", slog.String("group", Safe(plan.Group)), slog.String("head", Safe(ids[0])),
-			slog.Int("payments", n), slog.Int("may_be_paid", mayBePaid))
-		switch {
-		case err == nil:
-			return Outcome{Changed: n, MayBePaid: mayBePaid}, nil
-		case refused(err):
-			return Outcome{}, err
-		}
-		return Outcome{Unknown: len(ids)}, err
+		return o.cancelGroup(ctx, plan)
 	}
 	// The heads of groups are canceled last. Canceling one first would let a worker take the
 	// payment behind it, which may be selected too.
 	r := run{Operator: o, plan: plan, deferHeads: plan.Action == Cancel && !plan.OnlyDead}
-	r.changeAll(ctx, ids)
+	for rest := &plan; rest != nil && r.err == nil; {
+		var ids []string
+		ids, rest, r.err = o.nextIDs(ctx, *rest)
+		r.changeAll(ctx, ids)
+	}
 	r.deferHeads = false
 	r.changeAll(ctx, r.heads)
 	return r.outcome, r.err
+}
+
+// cancelGroup cancels all of a group with one call, which can't leave a payment out. So it
+// refuses if a payment has joined the group since the preview.
+func (o Operator) cancelGroup(ctx context.Context, plan Plan) (Outcome, error) {
+	var found Plan
+	var head string
+	mayBePaid, joined := 0, false
+	err := o.eachSelected(ctx, plan.Change, func(p Payment) {
+		found.include(hashID(p.ID))
+		head, joined = cmp.Or(head, p.ID), joined || p.SubmittedAt.After(plan.Cutoff)
+		if p.MayBePaid {
+			mayBePaid++
+		}
+	})
+	if joined {
+		err = cmp.Or(err, errStalePlan)
+	}
+	if err = cmp.Or(err, plan.checkFound(found)); err != nil || found.Count == 0 {
+		return Outcome{}, err
+	}
+	n, err := o.Queue.CancelGroup(context.WithoutCancel(ctx), plan.Group)
+	err = o.logged(ctx, err, "cancel group", slog.String("group", Safe(plan.Group)), slog.String("head", Safe(head)),
+		slog.Int("payments", n), slog.Int("may_be_paid", mayBePaid))
+	switch {
+	case err == nil:
+		return Outcome{Changed: n, MayBePaid: mayBePaid}, nil
+	case refused(err):
+		return Outcome{}, err
+	}
+	return Outcome{Unknown: found.Count}, err
 }
 
 // A run is one call of Apply.
@@ -153,7 +189,13 @@ func (r *run) changeAll(ctx context.Context, ids []string) {
 func (r *run) change(ctx context.Context, id string) {
 	p, err := r.lookup(ctx, id)
 	why := r.plan.mismatch(p)
-	deferred := r.deferHeads && p.Group != "" && p.State != payq.StateBlocked
+	deferred := r.deferHeads && p.isHead()
+	if err == nil && why == "" && !deferred && r.plan.Action == Cancel && p.isHead() {
+		var next *Payment
+		if next, err = r.firstOther(ctx, p); next != nil && next.SubmittedAt.After(r.plan.LastFollower) {
+			why = "canceling it would release a payment of its group that the preview didn't count"
+		}
+	}
 	attempted := err == nil && why == "" && !deferred
 	if attempted {
 		err = r.call(context.WithoutCancel(ctx), &p)

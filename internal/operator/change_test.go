@@ -3,6 +3,8 @@ package operator_test
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -91,6 +93,19 @@ func TestPaymentThatSlipsInBeforeTheCutoffStopsThePlan(t *testing.T) {
 	})
 }
 
+func TestPlanTellsSetsOfSequentialIDsApart(t *testing.T) {
+	atDesk(t, func(d *desk) {
+		d.kill("p1", "timeout")
+		d.kill("p2", "timeout")
+		plan := d.preview(redriveAll).Plan
+		require.NoError(d, errors.Join(d.Resolve(d.Context(), "p1", ""), d.Resolve(d.Context(), "p2", "")))
+		d.kill("p0", "timeout") // a weak hash gives these two the same sum
+		d.kill("p3", "timeout")
+		_, err := d.op.Apply(d.Context(), plan)
+		require.ErrorContains(d, err, "preview it again")
+	})
+}
+
 func TestEmptyPreviewHasNoPlanToApply(t *testing.T) {
 	atDesk(t, func(d *desk) {
 		d.kill("other", "timeout")
@@ -152,6 +167,55 @@ func TestCancelingAHeadWarnsThatItReleasesTheNext(t *testing.T) {
 	})
 }
 
+func TestCancelReleasesNoPaymentThatJoinedAfterThePreview(t *testing.T) {
+	for _, change := range []operator.Change{
+		{Action: operator.Cancel, All: true},
+		{Action: operator.Cancel, IDs: []string{"alone", "warned", "joined"}},
+	} {
+		atDesk(t, func(d *desk) {
+			for _, id := range []string{"alone", "warned", "joined"} {
+				d.kill(id, "declined")
+			}
+			time.Sleep(time.Second)
+			d.submit("early capture", "warned")
+			preview := d.preview(change)
+			require.Equal(d, []string{"warned"}, preview.ReleasesSample)
+
+			time.Sleep(time.Second)
+			d.submit("late capture", "joined")
+			outcome := d.apply(preview.Plan)
+			require.Equal(d, payq.StateBlocked, d.state("late capture"))
+			require.Equal(d, payq.StateReady, d.state("early capture"))
+			require.Equal(d, 2, outcome.Changed)
+			require.Equal(d, "joined", outcome.Skipped.Examples[0].ID)
+		})
+	}
+}
+
+func TestNamedPaymentThatTheFilterLeavesOutCountsAsReleased(t *testing.T) {
+	atDesk(t, func(d *desk) {
+		d.kill("head", "declined")
+		d.submit("next", "head")
+		change := operator.Change{Action: operator.Cancel, IDs: []string{"head", "next"}, Filter: operator.Filter{Reason: "declined"}}
+		require.Equal(d, 1, d.preview(change).Releases)
+	})
+}
+
+func TestPreviewOfACancelReadsGroupsInTheCheaperWay(t *testing.T) {
+	atDesk(t, func(d *desk) {
+		d.killMany(100, "declined")
+		for i := range 60 {
+			d.submit(fmt.Sprint("capture", i), fmt.Sprint("p", i%50))
+		}
+		require.Equal(d, 50, d.preview(operator.Change{Action: operator.Cancel, All: true}).Releases)
+		require.Zero(d, d.groupReads.Load(), "on PostgreSQL each costs round trips")
+
+		d.listings.Store(0)
+		require.Equal(d, 1, d.preview(operator.Change{Action: operator.Cancel, IDs: []string{"p0"}}).Releases)
+		require.Zero(d, d.listings.Load(), "one group is no reason to read every blocked payment")
+	})
+}
+
 func TestGroupIsCanceledWholeOrNotAtAll(t *testing.T) {
 	atDesk(t, func(d *desk) {
 		change := operator.Change{Action: operator.Cancel, Group: "g"}
@@ -190,6 +254,43 @@ func TestStepsCoverThePlanWithOneListing(t *testing.T) {
 		}
 		require.Equal(d, []int{500, 500, 199}, changed)
 		require.EqualValues(d, 1, d.listings.Load())
+	})
+}
+
+func TestLargePlanIsHeldOnePartAtATime(t *testing.T) {
+	operator.SetIDsPerListing(t, 100)
+	atDesk(t, func(d *desk) {
+		d.killMany(450, "timeout")
+		plan := d.preview(redriveAll).Plan
+		var ids []string
+		for rest := &plan; rest != nil; {
+			steps, err := d.op.Steps(d.Context(), *rest)
+			require.NoError(d, err)
+			require.Len(d, steps.Steps, 1)
+			require.Less(d, len(steps.Steps[0].IDs), 140)
+			ids, rest = append(ids, steps.Steps[0].IDs...), steps.Rest
+		}
+		require.Len(d, ids, 450)
+		require.Len(d, slices.Compact(slices.Sorted(slices.Values(ids))), 450)
+
+		d.listings.Store(0)
+		require.Equal(d, operator.Outcome{Changed: 450}, d.apply(plan))
+		require.InDelta(d, 5, d.listings.Load(), 1)
+	})
+}
+
+func TestPaymentThatSlipsInStopsTheRestOfAPlan(t *testing.T) {
+	operator.SetIDsPerListing(t, 10)
+	atDesk(t, func(d *desk) {
+		d.killMany(50, "timeout")
+		steps, err := d.op.Steps(d.Context(), d.preview(redriveAll).Plan)
+		require.NoError(d, err)
+		d.apply(steps.Steps[0])
+		for _, id := range []string{"same", "instant", "as", "the", "preview"} {
+			d.kill(id, "timeout")
+		}
+		_, err = d.op.Steps(d.Context(), *steps.Rest)
+		require.ErrorContains(d, err, "preview it again")
 	})
 }
 

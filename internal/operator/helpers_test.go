@@ -24,6 +24,7 @@ type desk struct {
 	*payq.Queue
 	op           operator.Operator
 	listings     atomic.Int64
+	groupReads   atomic.Int64
 	beforeChange func(id string) error
 }
 
@@ -42,6 +43,11 @@ func atDesk(t *testing.T, test func(d *desk)) {
 func (d *desk) List(ctx context.Context, state payq.State) iter.Seq2[payq.Status, error] {
 	d.listings.Add(1)
 	return d.Queue.List(ctx, state)
+}
+
+func (d *desk) ListGroup(ctx context.Context, group string) iter.Seq2[payq.Status, error] {
+	d.groupReads.Add(1)
+	return d.Queue.ListGroup(ctx, group)
 }
 
 func (d *desk) Redrive(ctx context.Context, id string) error {

@@ -17,7 +17,8 @@ import (
 	"github.com/payq/payq"
 )
 
-// Queue has the methods that an Operator needs.
+// Queue has the methods that an Operator needs. Package admin lists them again, because its
+// documentation can't show the methods of an internal type.
 type Queue interface {
 	Stats(ctx context.Context) (payq.Stats, error)
 	Lookup(ctx context.Context, id string) (payq.Status, error)
@@ -68,6 +69,7 @@ func (o Operator) summarize(s payq.Status, now time.Time) Payment {
 		Deliveries: s.Deliveries, Owner: s.Owner, Reason: s.Reason,
 		SubmittedAt: s.SubmittedAt.UTC(), VisibleAt: s.VisibleAt.UTC(), DiedAt: s.DiedAt.UTC(), FinishedAt: s.FinishedAt.UTC(),
 		MayBePaid: mayBePaid, KeyExpired: mayBePaid && now.Sub(firstDue) > o.KeyLifetime,
+		Salvaged: mayBePaid && strings.HasPrefix(s.Reason, "salvaged:"),
 	}
 }
 
@@ -101,25 +103,32 @@ func (o Operator) Show(ctx context.Context, id string, withContents bool) (Detai
 	case payq.StateReady:
 		stats, err = o.Queue.Stats(ctx)
 	case payq.StateBlocked:
-		d.BlockedBy, err = o.firstOf(ctx, s.Group, func(id string) bool { return id != s.ID })
+		d.BlockedBy, err = o.firstOther(ctx, d.Payment)
 	}
 	d.Why = why(d, stats.PausedUntil)
+	if d.Salvaged {
+		d.Why += " It was salvaged from a damaged journal, so it or another payment of its group may already have been paid or canceled." +
+			" Check the provider's records and your own before you let it be delivered."
+	}
 	return d, err
 }
 
-// firstOf returns the first payment of a group whose id is wanted, or nil.
-func (o Operator) firstOf(ctx context.Context, group string, wanted func(id string) bool) (*Payment, error) {
-	for s, err := range o.Queue.ListGroup(ctx, group) {
+// firstOther returns the first payment of p's group that isn't p, or nil.
+func (o Operator) firstOther(ctx context.Context, p Payment) (*Payment, error) {
+	for s, err := range o.Queue.ListGroup(ctx, p.Group) {
 		if err != nil {
 			return nil, err
 		}
-		if wanted(s.ID) {
-			p := o.summarize(s, time.Now())
-			return &p, nil
+		if s.ID != p.ID {
+			other := o.summarize(s, time.Now())
+			return &other, nil
 		}
 	}
 	return nil, nil
 }
+
+// isHead reports whether a payment is the first of a group, so that finishing it releases the next.
+func (p Payment) isHead() bool { return p.Group != "" && p.State != payq.StateBlocked }
 
 func why(d Detail, pausedUntil time.Time) string {
 	switch d.State {

@@ -3,9 +3,10 @@ package operator
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
-	"hash/fnv"
 	"slices"
 	"strings"
 	"time"
@@ -17,11 +18,11 @@ import (
 const (
 	sampleSize   = 10
 	maxExplained = 20
-
-	whyUnknown = "the queue doesn't know this id"
+	// groupReadCost is about how many payments PostgreSQL lists in the time that it takes to read one group.
+	groupReadCost = 30
 )
 
-// prepare checks and tidies a change, and takes its key lifetime.
+// prepare checks a change, and trims and sorts its ids. The change's key lifetime, if it has one, replaces o's.
 func (o *Operator) prepare(c *Change) error {
 	ways := 0
 	for _, used := range []bool{len(c.IDs) > 0, c.Group != "", c.All || c.Filter != Filter{} && len(c.IDs) == 0} {
@@ -63,7 +64,7 @@ func (c Change) needsForce(p Payment) bool { return c.Action == Redrive && p.Key
 func (c Change) obstacle(p Payment) string {
 	switch {
 	case p.State == 0:
-		return whyUnknown
+		return "the queue doesn't know this id"
 	case p.State == payq.StateDead, c.Action == Cancel && p.State < payq.StateInFlight:
 		return ""
 	}
@@ -78,12 +79,16 @@ func changedAt(p Payment) time.Time {
 	return p.SubmittedAt
 }
 
-// include adds a payment to the set that Count and Digest stand for, in any order.
-func (plan *Plan) include(p Payment) {
-	hash := fnv.New64a()
-	hash.Write([]byte(p.ID))
+// hashID is the same in every process. A weaker hash, such as FNV, gives sets of sequential ids equal sums.
+func hashID(id string) uint64 {
+	sum := sha256.Sum256([]byte(id))
+	return binary.BigEndian.Uint64(sum[:])
+}
+
+// include adds an id's hash to the set that Count and Digest stand for. The order doesn't matter.
+func (plan *Plan) include(hash uint64) {
 	plan.Count++
-	plan.Digest += hash.Sum64()
+	plan.Digest += hash
 }
 
 func (s *Skipped) add(id, why string) {
@@ -149,6 +154,7 @@ func (o Operator) Preview(ctx context.Context, c Change) (Preview, error) {
 		return Preview{}, err
 	}
 	var groupErr error
+	groups := map[string]bool{} // those whose head would be canceled, and which aren't yet counted
 	err = o.eachSelected(ctx, c, func(p Payment) {
 		if why := c.obstacle(p); why != "" {
 			v.Skipped.add(p.ID, why)
@@ -160,7 +166,7 @@ func (o Operator) Preview(ctx context.Context, c Change) (Preview, error) {
 		if changedAt(p).After(plan.Cutoff) {
 			return
 		}
-		plan.include(p)
+		plan.include(hashID(p.ID))
 		if c.Action == Redrive && p.KeyExpired {
 			v.KeyExpired.Add(p)
 			v.KeyExpiredSample = appendSample(v.KeyExpiredSample, p.ID)
@@ -172,22 +178,51 @@ func (o Operator) Preview(ctx context.Context, c Change) (Preview, error) {
 		if len(c.IDs) > 0 {
 			plan.IDs = append(plan.IDs, p.ID)
 		}
-		if c.Action == Cancel && c.Group == "" && p.Group != "" && p.State != payq.StateBlocked && groupErr == nil {
-			var next *Payment
-			next, groupErr = o.firstOf(ctx, p.Group, func(id string) bool {
-				_, selected := slices.BinarySearch(c.IDs, id)
-				return id != p.ID && !selected
-			})
-			if next != nil {
-				v.Releases++
-				v.ReleasesSample = appendSample(v.ReleasesSample, p.Group)
+		if c.Action == Cancel && c.Group == "" && p.isHead() && groupErr == nil {
+			if groups[p.Group] = true; len(groups) == MaxIDs {
+				groupErr = o.countReleases(ctx, &v, groups)
+				clear(groups)
 			}
 		}
 	})
+	if err = cmp.Or(err, groupErr); err == nil && len(groups) > 0 {
+		err = o.countReleases(ctx, &v, groups)
+	}
 	if v.Total.Count == 0 {
 		v.Plan = Plan{} // without its ids, a plan with a filter would select other payments
 	}
-	return v, cmp.Or(err, groupErr)
+	return v, err
+}
+
+// countReleases adds to a preview those of the groups that have a blocked payment which it doesn't cancel.
+func (o Operator) countReleases(ctx context.Context, v *Preview, groups map[string]bool) error {
+	counted := map[string]bool{}
+	visit := func(p Payment) {
+		if _, canceled := slices.BinarySearch(v.Plan.IDs, p.ID); canceled || p.State != payq.StateBlocked || !groups[p.Group] {
+			return
+		}
+		if p.SubmittedAt.After(v.Plan.LastFollower) {
+			v.Plan.LastFollower = p.SubmittedAt
+		}
+		if !counted[p.Group] {
+			counted[p.Group] = true
+			v.Releases++
+			v.ReleasesSample = appendSample(v.ReleasesSample, p.Group)
+		}
+	}
+	stats, err := o.Queue.Stats(ctx)
+	if err != nil {
+		return err
+	}
+	if stats.Blocked < groupReadCost*len(groups) {
+		return o.each(o.Queue.List(ctx, payq.StateBlocked), visit)
+	}
+	for group := range groups {
+		if err := o.each(o.Queue.ListGroup(ctx, group), visit); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (v *Preview) add(p Payment) {
@@ -195,6 +230,9 @@ func (v *Preview) add(p Payment) {
 	v.Plan.OnlyDead = v.Plan.OnlyDead && p.State == payq.StateDead
 	if p.MayBePaid {
 		v.MayBePaid++
+	}
+	if p.Salvaged {
+		v.Salvaged++
 	}
 	v.Sample = appendSample(v.Sample, p)
 }
