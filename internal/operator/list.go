@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -43,6 +44,16 @@ func (o Operator) List(ctx context.Context, state payq.State, f Filter, cursor s
 	if err := checkPageSize(size); err != nil {
 		return Page{}, err
 	}
+	return o.list(ctx, state, f, cursor, size)
+}
+
+// ListAll is List as one page of any size, for which it reads the state once. Its memory grows
+// with the queue, so it isn't served over HTTP.
+func (o Operator) ListAll(ctx context.Context, state payq.State, f Filter) (Page, error) {
+	return o.list(ctx, state, f, "", math.MaxInt/2)
+}
+
+func (o Operator) list(ctx context.Context, state payq.State, f Filter, cursor string, size int) (Page, error) {
 	var last Payment
 	if cursor != "" {
 		submitted, id, _ := strings.Cut(cursor, "_")

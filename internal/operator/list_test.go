@@ -48,6 +48,19 @@ func TestPagesHoldEachPaymentOnceAndInOrder(t *testing.T) {
 	})
 }
 
+func TestListAllIsOnePageFromOneListing(t *testing.T) {
+	atDesk(t, func(d *desk) {
+		d.killMany(operator.DefaultPageSize+1, "timeout")
+		want, err := d.op.List(d.Context(), payq.StateDead, operator.Filter{}, "", operator.MaxPageSize)
+		require.NoError(d, err)
+		d.listings.Store(0)
+		all, err := d.op.ListAll(d.Context(), payq.StateDead, operator.Filter{})
+		require.NoError(d, err)
+		require.Equal(d, want, all)
+		require.EqualValues(d, 1, d.listings.Load())
+	})
+}
+
 func TestPagingSkipsNothingWhenEarlierPaymentsLeave(t *testing.T) {
 	atDesk(t, func(d *desk) {
 		d.killMany(9, "timeout")
