@@ -18,7 +18,8 @@ func (a *app) redriveCommand() *cobra.Command {
 	c := &operator.Change{Action: operator.Redrive}
 	cmd := a.bulkCommand(c, "redrive (ID... | --reason TEXT | --pattern TEXT | --group NAME | --all)", `Make dead letters ready again.
 
-It shows their number and their sum, and asks before it changes them. For a single id it doesn't ask.
+It shows their number and their sum, and asks before it changes them. For a single id it asks only
+on a terminal, and only if the payment was salvaged from a damaged journal.
 
 A payment that was delivered, and is older than --key-lifetime, is held back: the provider may
 have forgotten its idempotency key, and would charge it again. Look it up at the provider. Then
@@ -96,7 +97,7 @@ func (a *app) changeMany(ctx context.Context, api *client, c operator.Change) er
 
 	var outcome operator.Outcome
 	if v.Total.Count > 0 {
-		risky := c.Action == operator.Cancel && v.MayBePaid+v.Releases > 0
+		risky := v.Salvaged > 0 || c.Action == operator.Cancel && v.MayBePaid+v.Releases > 0
 		if len(c.IDs) != 1 || risky && a.canAsk() {
 			if err := a.confirm(ctx, "Go ahead?"); err != nil {
 				return err
@@ -170,6 +171,9 @@ func (a *app) previewRows(c operator.Change, v operator.Preview) [][]string {
 	}
 	if c.Action == operator.Cancel && v.MayBePaid > 0 {
 		rows = append(rows, line("%s reached a worker, and may have been paid. Canceling refunds nothing.", count(v.MayBePaid, "payment")))
+	}
+	if v.Salvaged > 0 {
+		rows = append(rows, line("%s came from a damaged journal, and may already have been paid or canceled.", count(v.Salvaged, "payment")))
 	}
 	if v.Releases > 0 {
 		rows = append(rows, line("This lets out the next payment of %s. To prevent that, cancel with --group.", count(v.Releases, "group")),

@@ -45,6 +45,8 @@ func TestAnOldPaymentIsRedrivenOnlyOnAnOverride(t *testing.T) {
 		assert.Regexp(t, `(?s)\n  old-\d, old-\d\n.*held back 2 payments`, f.run(t, 1, "redrive", "--all", "--yes").log)
 		assert.Contains(t, f.run(t, 0, "redrive", "old-1", "--key-lifetime", "1d", "--dry-run").out, "--force")
 		f.requireStates(t, "new", "ready", "old-1", "dead", "old-2", "dead")
+		assert.Equal(t, 2, strings.Count(f.run(t, 0, "--json", "list", "dead").out, `"key_expired":true`))
+		assert.NotContains(t, f.run(t, 0, "--json", "list", "ready").out, "key_expired")
 		f.run(t, 0, "redrive", "old-1", "--key-lifetime", "72h")
 		assert.Contains(t, f.run(t, 0, "redrive", "old-2", "--force").log, "may charge again")
 		f.requireStates(t, "old-1", "ready", "old-2", "ready")

@@ -13,6 +13,8 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
+	"github.com/payq/payq"
+	"github.com/payq/payq/admin"
 	"github.com/payq/payq/internal/operator"
 	"github.com/payq/payq/postgres"
 )
@@ -143,6 +145,9 @@ func (a *app) listCommand() *cobra.Command {
 			if i < 0 {
 				return usagef("STATE is %q, and must be one of %s (`payq show` finds a finished payment by its id)", args[0], strings.Join(states, ", "))
 			}
+			if a.url == "" {
+				return a.listAtOnce(ctx, states[i], operator.Filter{Reason: reason})
+			}
 			return a.list(ctx, "payments", url.Values{"state": {states[i]}, "reason": {reason}})
 		})
 	cmd.ValidArgsFunction = cobra.FixedCompletions(states, cobra.ShellCompDirectiveNoFileComp)
@@ -153,6 +158,33 @@ func (a *app) listCommand() *cobra.Command {
 func (a *app) groupCommand() *cobra.Command {
 	return a.command("group NAME", "List a group's unfinished payments, in order.", 1, 1, func(ctx context.Context, args []string) error {
 		return a.list(ctx, "group", url.Values{"name": args})
+	})
+}
+
+// listAtOnce prints a state of the queue of --db or --dir. It goes around the admin API, which
+// reads the whole state again for each page, and so takes quadratic time for millions.
+func (a *app) listAtOnce(ctx context.Context, stateName string, filter operator.Filter) error {
+	var state payq.State
+	if err := state.UnmarshalText([]byte(stateName)); err != nil {
+		return err
+	}
+	return a.withQueue(ctx, func(q admin.Queue) error {
+		op := operator.Operator{Queue: q, KeyLifetime: cmp.Or(a.keyLifetime, 24*time.Hour)}
+		var all operator.Page
+		err := a.while("Listing", func() (err error) {
+			all, err = op.ListAll(ctx, state, filter)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		for page := range slices.Chunk(all.Payments, operator.MaxPageSize) {
+			if err := cmp.Or(ctx.Err(), a.printPayments(page)); err != nil {
+				return err
+			}
+		}
+		a.note("%s.", describe(all.Total, "payment"))
+		return nil
 	})
 }
 

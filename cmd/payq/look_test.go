@@ -34,12 +34,15 @@ func TestLookingShowsTheSameOnEveryTarget(t *testing.T) {
 
 func TestListPrintsEveryPage(t *testing.T) {
 	const n = operator.MaxPageSize + 1
-	out := inJournal(t, outage(n)...).run(t, 0, "--json", "list", "dead").out
-	lines := map[string]bool{}
-	for line := range strings.Lines(out) {
-		lines[line] = true
+	entries := outage(n)
+	for _, f := range []flags{inJournal(t, entries...), inService(t, entries...)} {
+		out := f.run(t, 0, "--json", "list", "dead").out
+		lines := map[string]bool{}
+		for line := range strings.Lines(out) {
+			lines[line] = true
+		}
+		assert.Equal(t, []int{n, n}, []int{len(lines), strings.Count(out, "\n")}, f[0])
 	}
-	assert.Equal(t, []int{n, n}, []int{len(lines), strings.Count(out, "\n")})
 }
 
 func TestLookingChangesNoFile(t *testing.T) {

@@ -256,3 +256,18 @@ func TestRootDoesNotLockAServiceOutOfItsJournal(t *testing.T) {
 	require.NoError(t, os.Chown(filepath.Join(old[1], "payq.manifest"), 4242, 4242))
 	assert.Contains(t, old.run(t, 1, "migrate", "--yes").log, "sudo -u")
 }
+
+func TestASalvagedPaymentIsNotRedrivenUnasked(t *testing.T) {
+	install(t)
+	f := inJournal(t, ready("first"), ready("second"), ready("third"))
+	damageRecord(t, f[1], "second")
+	file, recovered := filepath.Join(t.TempDir(), "salvaged"), flags{"--dir", t.TempDir()}
+	f.run(t, 0, "salvage", file)
+	recovered.run(t, 0, "import", file, "--yes")
+
+	s := startOnTerminal(t, "payq", recovered.with("redrive", "first")...)
+	s.await(`(?s)damaged journal.*\[y/N\]`)
+	s.press("n\n")
+	s.exit(1)
+	recovered.requireStates(t, "first", "dead")
+}

@@ -42,12 +42,12 @@ func openRunbook(t *testing.T, title string) *runbook {
 	return b
 }
 
-// run runs a block, counted from 1, in a shell on a terminal, and answers yes to a question.
+// run runs a block, counted from 1, in a shell on a terminal, and answers yes to its questions.
 func (b *runbook) run(block, code int) string {
 	b.t.Helper()
 	b.ran[block] = true
 	s := startOnTerminal(b.t, "sh", "-ec", b.blocks[block-1])
-	s.press("y\n")
+	s.press("y\ny\n") // no block asks more than twice
 	return s.exit(code)
 }
 
