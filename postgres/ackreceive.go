@@ -8,7 +8,6 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/ackreceive"
-	"github.com/payq/payq/internal/heartbeat"
 	"github.com/payq/payq/internal/spec"
 )
 
@@ -47,7 +46,7 @@ func (q *Queue) ackShared(ctx context.Context, conn *pgx.Conn, terms spec.Terms,
 	exec := q.db.sharing(conn)
 	// If receivers are waiting, the queue is probably empty, and they come first.
 	// And no lease may begin until the lost ones have been undone.
-	if len(takers) == 0 || q.watcher.hasWaiters(terms.Group) || len(q.lostTokens()) > 0 {
+	if len(takers) == 0 || q.watcher.hasWaiters(terms.Group) || len(q.listLostLeases()) > 0 {
 		return q.ack(ctx, exec, items)
 	}
 	return q.ack(ctx, func(ctx context.Context, ack call) error {
@@ -58,25 +57,10 @@ func (q *Queue) ackShared(ctx context.Context, conn *pgx.Conn, terms spec.Terms,
 			takers[i].next = &taken[i]
 		}
 		if err != nil {
-			q.goroutines.start(q.undoLostLeasesSoon)
+			q.undoSoon.send()
 		}
 		return err
 	}, items)
-}
-
-// undoLostLeasesSoon keeps calling undoLostLeases until that works. A receive that fails is
-// tried again, and undoes its leases then. But the worker whose ack failed may have gone on
-// to wait for a payment, perhaps for the very one that the ack has leased.
-func (q *Queue) undoLostLeasesSoon() {
-	undo := func() error {
-		if len(q.lostTokens()) == 0 {
-			return nil
-		}
-		return q.inBackground(func(ctx context.Context) error {
-			return withConn(ctx, q.db.pool.acquire, func(conn *pgx.Conn) error { return q.undoLostLeases(ctx, conn) })
-		})
-	}
-	_ = heartbeat.Retry(q.goroutines.open, undo(), undo) // after any other error, the next receive tries
 }
 
 // The number of columns that payq_ack and payq_take_v6 return.

@@ -1,7 +1,6 @@
 package postgres
 
 import (
-	"bytes"
 	"context"
 	"sync/atomic"
 	"testing"
@@ -112,19 +111,8 @@ func TestPaymentLeasedByAnAckWhoseCallerHasLeftComesBackUncounted(t *testing.T) 
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			s := newSite(t)
-			q, proxy := s.openThroughProxy(Config{MaxDeliveries: 1})
 			observer := s.open(Config{})
-			q.MustSubmitBatch(pay("a"), pay("unwanted"))
-			m := q.Take("a")
-			proxy.StallWhen(func(m pgtest.Message) bool {
-				return m.Direction == pgtest.ToClient && bytes.Contains(m.Data, []byte("unwanted"))
-			})
-			ctx, leave := context.WithCancel(t.Context())
-			ack := start(t, func() error { return errorOf(ackreceive.For(q.Queue, nil)(ctx, t.Context(), &m, nil)) })
-			eventually(t, func() bool { return observer.MustLookup("unwanted").State == payq.StateInFlight })
-			leave()
-			require.ErrorIs(t, ack.Result(), context.Canceled)
-
+			_, proxy := abandonAck(t, s)
 			then(proxy)
 			eventually(t, func() bool { return observer.MustLookup("unwanted").State == payq.StateReady })
 			require.Equal(t, 1, observer.Take("unwanted").Deliveries)

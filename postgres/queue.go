@@ -44,7 +44,9 @@ type Queue struct {
 	scanStart scanStart
 	counters  counters
 	sawRepeat atomic.Bool // the latest submit met an id that was known
-	lostTakes sync.Map    // the tokens, each a uuid.UUID, of receives whose outcome is unknown
+
+	lostLeases sync.Map // a set of lostLease
+	undoSoon   signal   // wakes undoInBackground
 
 	goroutines *goroutines
 	closeOnce  sync.Once
@@ -64,7 +66,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 	if err := cmp.Or(spec.ContextErr(ctx), checkPool(pool), cfg.validate()); err != nil {
 		return nil, err
 	}
-	q := &Queue{cfg: cfg, db: database{schema: quote(cfg.Schema)}}
+	q := &Queue{cfg: cfg, db: database{schema: quote(cfg.Schema)}, undoSoon: newSignal()}
 	err := inTransaction(ctx, pool, func(tx pgx.Tx) error {
 		found, err := inspectSchema(ctx, tx, cfg.Schema)
 		if err = cmp.Or(err, found.checkUsable()); err != nil {
@@ -99,16 +101,18 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 	q.goroutines.start(q.announcer.run)
 	q.goroutines.start(q.maintainScanStart)
 	q.goroutines.start(q.tidyPeriodically)
+	q.goroutines.start(q.undoInBackground)
 	return q, nil
 }
 
 // Close wakes every waiter with [payq.ErrClosed], and returns once the handle's
 // goroutines have ended. It closes neither the pool nor the queue's other handles.
-// Leases stay as they are, and a call that has reached the server may still finish.
+// Callers keep their leases, and a call that has reached the server may still finish.
 // Lookup, List and Stats still answer afterwards. It can be repeated, and returns nil.
 func (q *Queue) Close() error {
 	q.closeOnce.Do(func() {
 		q.goroutines.stop()
+		q.undoAtClose()
 		q.db.pool.leave()
 	})
 	return nil

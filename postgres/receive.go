@@ -139,8 +139,10 @@ func (q *Queue) lease(ctx context.Context, conn *pgx.Conn, terms spec.Terms, lim
 		return nil
 	}})
 	if err != nil {
-		if conn.IsClosed() || ctx.Err() != nil { // so it may have committed
-			q.lostTakes.Store(token, true)
+		// The call may have committed even if the server refused it, because a
+		// statement_timeout applies while the answer is being sent.
+		if conn.IsClosed() || ctx.Err() != nil || sqlState(err) == queryCanceled {
+			q.lostLeases.Store(lostLease{token: token}, true)
 		}
 		return nil, err
 	}
@@ -149,43 +151,4 @@ func (q *Queue) lease(ctx context.Context, conn *pgx.Conn, terms spec.Terms, lim
 	q.counters.delivered.Add(uint64(len(taken)))
 	q.counters.expired.Add(expired)
 	return taken, nil
-}
-
-// giveBack ends the lease of m, unless that is nil, whose receiver stopped waiting for it.
-// The delivery then doesn't count. If this fails, the lease expires.
-func (q *Queue) giveBack(m *payq.Message) {
-	if m != nil {
-		q.goroutines.start(func() {
-			_ = q.inBackground(func(ctx context.Context) error { return q.Postpone(ctx, m.ID, m.Receipt, 0) })
-		})
-	}
-}
-
-func (q *Queue) lostTokens() (tokens [][]byte) {
-	for key := range q.lostTakes.Range {
-		token := key.(uuid.UUID)
-		tokens = append(tokens, token[:])
-	}
-	return tokens
-}
-
-// undoLostLeases gives back what earlier receives leased without getting the answer. No
-// new receive starts until that has committed. Otherwise an outage in which commits go
-// unanswered, such as that of a synchronous standby, would use up a payment's deliveries.
-func (q *Queue) undoLostLeases(ctx context.Context, conn *pgx.Conn) error {
-	tokens := q.lostTokens()
-	if len(tokens) == 0 {
-		return nil
-	}
-	var found bool
-	if err := q.db.runOn(ctx, conn, call{"payq_undo_leases", []any{q.number, tokens}, into(&found)}, waitUnlimited); err != nil {
-		return err
-	}
-	for _, token := range tokens {
-		q.lostTakes.Delete(uuid.UUID(token))
-	}
-	if found {
-		q.announcer.changed()
-	}
-	return nil
 }

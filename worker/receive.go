@@ -18,6 +18,10 @@ func (s *slot) awaitPayment() bool {
 	}
 	if s.next != nil {
 		s.message, s.next = *s.next, nil
+		if p.intake.Err() != nil { // it ended while the ack was under way
+			s.settle(&settlement{action: ActionPostpone}, s.message.Deadline)
+			return false
+		}
 	} else if err := p.receive(&s.message); err != nil {
 		if p.intake.Err() == nil {
 			p.stopWithError(err)

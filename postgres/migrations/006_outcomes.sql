@@ -241,6 +241,10 @@ EXCEPTION WHEN lock_not_available THEN
     NULL;
 END $$;
 
+CREATE FUNCTION payq_token_lock(_token bytea) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT hashtextextended(encode(_token, 'hex'), 0)
+$$;
+
 CREATE FUNCTION payq_floors_in_force(_paused_until timestamptz, _imported_at timestamptz, _floors timestamptz[], _now timestamptz)
 RETURNS timestamptz[] LANGUAGE sql STABLE AS $$
     SELECT CASE
@@ -262,7 +266,8 @@ DECLARE
     _lapsed boolean[];
     _seen   boolean[];
 BEGIN
-    _now := clock_timestamp() FROM pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
+    _now := clock_timestamp()
+    FROM pg_advisory_xact_lock(payq_token_lock(_token)), pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
     -- The pause is read in the same snapshot as the payments, and before any is locked.
     IF _group = '' THEN
         -- Rows are locked as the outer LIMIT asks for them, and this statement runs once.
@@ -301,12 +306,17 @@ BEGIN
         p.turn, due.lapsed, due.seen, p.submitted_at, p.not_before;
 END $$;
 
-CREATE FUNCTION payq_undo_leases(_queue bigint, _tokens bytea[]) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION payq_undo_leases(_queue bigint, _tokens bytea[], _generations bigint[]) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    _places tid[] := ARRAY(
-        SELECT ctid FROM payq_payments WHERE queue = _queue AND token IS NOT NULL AND token = ANY (_tokens)
-        ORDER BY seq, due_at FOR UPDATE SKIP LOCKED);
+    _places tid[];
 BEGIN
+    PERFORM pg_advisory_xact_lock(key) FROM (SELECT DISTINCT payq_token_lock(unnest(_tokens)) AS key ORDER BY 1) keys;
+    _places := ARRAY(
+        SELECT p.ctid FROM payq_payments p
+        WHERE p.queue = _queue AND p.token IS NOT NULL AND p.token = ANY (_tokens) AND (
+            SELECT bool_or(lost.token = p.token AND lost.generation IN (0, p.turn))
+            FROM unnest(_tokens, _generations) lost (token, generation))
+        ORDER BY p.seq, p.due_at FOR UPDATE OF p SKIP LOCKED);
     PERFORM payq_await_standby(_queue);
     UPDATE payq_payments SET phase = 'waiting', due_at = clock_timestamp(), token = NULL, deliveries = deliveries - 1
     WHERE ctid = ANY (_places);
@@ -434,6 +444,7 @@ RETURNS TABLE (acked bigint[], advanced boolean,
     generation bigint, lapsed boolean, redelivered boolean, submitted_at timestamptz, not_before timestamptz)
 LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM pg_advisory_xact_lock(payq_token_lock(_token));
     IF _results IS NULL THEN
         SELECT * INTO acked, advanced FROM payq_ack(_queue, _ids, _seqs, _generations, _tokens, _retention_us);
     ELSE

@@ -19,6 +19,7 @@
 -- A blocked payment is changed only under its group's lock, and an unfinished id
 -- only under its payment's lock. The clock is read after locking. A receive skips locked
 -- rows and waits only for payq_expire, which skips them too, so it can follow an ack.
+-- Before any of these, a call that starts or undoes leases takes payq_token_lock.
 
 -- One row for each file that has run. A program can use the schema if the
 -- newest version that it knows lies between the last row's two numbers.

@@ -16,6 +16,12 @@ EXCEPTION WHEN lock_not_available THEN
     NULL;
 END $$;
 
+-- The advisory lock that a call holds while it starts leases with this token. A call goes on
+-- after its connection is cut, so payq_undo_leases waits for the lock before it looks for them.
+CREATE FUNCTION payq_token_lock(_token bytea) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT hashtextextended(encode(_token, 'hex'), 0)
+$$;
+
 -- The floors from which a search for ready payments starts: see payq_floors. During a pause they
 -- are above every payment. An import adds payments below the floors, so for a while there are none.
 CREATE FUNCTION payq_floors_in_force(_paused_until timestamptz, _imported_at timestamptz, _floors timestamptz[], _now timestamptz)
@@ -42,7 +48,8 @@ DECLARE
     _lapsed boolean[];
     _seen   boolean[];
 BEGIN
-    _now := clock_timestamp() FROM pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
+    _now := clock_timestamp()
+    FROM pg_advisory_xact_lock(payq_token_lock(_token)), pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
     -- The pause is read in the same snapshot as the payments, and before any is locked.
     IF _group = '' THEN
         -- Rows are locked as the outer LIMIT asks for them, and this statement runs once.
@@ -81,15 +88,20 @@ BEGIN
         p.turn, due.lapsed, due.seen, p.submitted_at, p.not_before;
 END $$;
 
--- Undoes the leases with these tokens, which a receive took but whose answer never reached
--- its caller, and returns whether there were any. A lease that has lapsed is undone too,
--- because whoever saw it as ended would have recorded that and cleared its token.
-CREATE FUNCTION payq_undo_leases(_queue bigint, _tokens bytea[]) RETURNS boolean LANGUAGE plpgsql AS $$
+-- Undoes leases that never reached a caller, and returns whether there were any. Each is named
+-- by its token and generation, where 0 matches any generation. A lease that has lapsed is undone
+-- too, because whoever saw it as ended would have recorded that and cleared its token.
+CREATE FUNCTION payq_undo_leases(_queue bigint, _tokens bytea[], _generations bigint[]) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    _places tid[] := ARRAY(
-        SELECT ctid FROM payq_payments WHERE queue = _queue AND token IS NOT NULL AND token = ANY (_tokens)
-        ORDER BY seq, due_at FOR UPDATE SKIP LOCKED);
+    _places tid[];
 BEGIN
+    PERFORM pg_advisory_xact_lock(key) FROM (SELECT DISTINCT payq_token_lock(unnest(_tokens)) AS key ORDER BY 1) keys;
+    _places := ARRAY(
+        SELECT p.ctid FROM payq_payments p
+        WHERE p.queue = _queue AND p.token IS NOT NULL AND p.token = ANY (_tokens) AND (
+            SELECT bool_or(lost.token = p.token AND lost.generation IN (0, p.turn))
+            FROM unnest(_tokens, _generations) lost (token, generation))
+        ORDER BY p.seq, p.due_at FOR UPDATE OF p SKIP LOCKED);
     PERFORM payq_await_standby(_queue);
     UPDATE payq_payments SET phase = 'waiting', due_at = clock_timestamp(), token = NULL, deliveries = deliveries - 1
     WHERE ctid = ANY (_places);

@@ -136,6 +136,7 @@ RETURNS TABLE (acked bigint[], advanced boolean,
     generation bigint, lapsed boolean, redelivered boolean, submitted_at timestamptz, not_before timestamptz)
 LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM pg_advisory_xact_lock(payq_token_lock(_token));
     IF _results IS NULL THEN
         SELECT * INTO acked, advanced FROM payq_ack(_queue, _ids, _seqs, _generations, _tokens, _retention_us);
     ELSE
