@@ -293,6 +293,10 @@ func TestEverythingWorksThroughPgBouncer(t *testing.T) {
 	direct.requireBookedInOrder(120)
 	require.Equal(t, 120, producer.MustStats().Remembered)
 
+	restored, entries := s.open(Config{Name: "restored"}), mixedEntries(300)
+	restored.MustImport(exportOf(entries...))
+	requireExports(t, restored.Driver, entries)
+
 	for range 4 { // each of the pooler's sessions at once
 		var channels int
 		const query = "SELECT count(*) FROM pg_listening_channels()"

@@ -84,6 +84,9 @@ func TestReleasedWorkersKeepWorkingDuringAndAfterTheUpgrade(t *testing.T) {
 	time.Sleep(2 * time.Second)
 	require.Equal(t, bookedAtPause, s.count("SELECT count(*) FROM ledger"), "released workers ignore a pause")
 	require.Less(t, s.count(receives)-receivesAtPause, 20, "released workers spin during a pause")
+	// A queue in memory takes its generations from the clock, so this raises the schema's above 2⁶⁰.
+	q.MustImport(drive(t)(payq.New(payq.Config{})).MustExport())
+	require.Greater(t, s.count("SELECT last_value FROM payq.payq_seq"), 1<<60)
 	require.NoError(t, q.Resume(t.Context()))
 	requireProgress()
 
