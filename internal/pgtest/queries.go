@@ -16,7 +16,8 @@ func AuditQuery(schema string) string {
 			UNION ALL SELECT 'a group has the wrong head' WHERE EXISTS (
 				(SELECT grp, head FROM g EXCEPT TABLE heads) UNION ALL (TABLE heads EXCEPT SELECT grp, head FROM g))
 			UNION ALL SELECT 'a head is blocked, or another payment is not' WHERE EXISTS (
-				SELECT FROM p WHERE (phase = 'blocked') <> (grp <> '' AND seq NOT IN (SELECT head FROM heads)))
+				SELECT FROM (SELECT phase, grp, seq, min(seq) OVER (PARTITION BY grp) AS head FROM p) ranked
+				WHERE (phase = 'blocked') <> (grp <> '' AND seq <> head))
 			UNION ALL SELECT 'a token is out of step with its phase' WHERE EXISTS (
 				SELECT FROM p WHERE (token IS NOT NULL) <> (phase IN ('leased', 'last_lease')) OR turn < seq)
 			UNION ALL SELECT 'the tallies are wrong' WHERE (SELECT count(*) FROM i) - (SELECT count(*) FROM p)
