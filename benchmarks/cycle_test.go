@@ -32,7 +32,7 @@ func BenchmarkCycle(b *testing.B) {
 		load.Case(b, w.name, "one-shard", func(b *testing.B) load.Sample {
 			return w.Run(b, load.InMemory(b, payq.Config{Shards: 1}))
 		})
-		load.Case(b, w.name, "payq", func(b *testing.B) load.Sample { return w.Run(b, newPayq(b)) })
+		load.CaseAndRelease(b, w.name, "payq", func(b *testing.B) load.Sample { return w.Run(b, newPayq(b)) })
 		if w.Batch == 1 {
 			load.Case(b, w.name, "plain-interface", func(b *testing.B) load.Sample { return w.Run(b, load.NewPlain(b)) })
 		}

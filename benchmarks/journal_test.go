@@ -25,11 +25,7 @@ func BenchmarkJournal(b *testing.B) {
 		load.Case(b, w.name, "bare-sync", bareSyncs)
 		c := cycles(w.goroutines, w.batch)
 		c.Count = load.Size(w.count)
-		run := load.Case
-		if w.goroutines == 1 && w.batch == 1 {
-			run = load.CaseAndRelease
-		}
-		run(b, w.name, "payq", func(b *testing.B) load.Sample { return c.Run(b, load.OnJournal(b, b.TempDir())) })
+		load.CaseAndRelease(b, w.name, "payq", func(b *testing.B) load.Sample { return c.Run(b, load.OnJournal(b, b.TempDir())) })
 	}
 }
 
