@@ -62,6 +62,10 @@ func TestJournalChangeWaitsForItsSyncWhateverItsContextDoes(t *testing.T) {
 			s.ctx, cancel = context.WithCancel(s.ctx)
 			sync := holdUp(s.fs, memfs.Sync)
 			result := beginCall(func() error { return calling(change.Name)(s) })
+			if change.Name == "Import" { // it syncs its generation before it adds anything
+				sync <- nil
+				synctest.Wait()
+			}
 			cancel()
 			synctest.Wait()
 			assert.Empty(t, result, "it returned before the sync")
