@@ -116,16 +116,16 @@ func TestLinksStayBelowAnyMountPoint(t *testing.T) {
 		start, err := url.Parse(mount.start)
 		require.NoError(t, err)
 		seen := map[string]bool{}
-		for todo := []*url.URL{start}; len(todo) > 0; todo = todo[1:] {
+		for unvisited := []*url.URL{start}; len(unvisited) > 0; unvisited = unvisited[1:] {
 			w := httptest.NewRecorder()
-			http.StripPrefix(mount.prefix, s.handler).ServeHTTP(w, httptest.NewRequest(http.MethodGet, todo[0].String(), nil))
-			require.True(t, w.Code < 400 || todo[0] == start, "%s gets %d", todo[0], w.Code)
+			http.StripPrefix(mount.prefix, s.handler).ServeHTTP(w, httptest.NewRequest(http.MethodGet, unvisited[0].String(), nil))
+			require.True(t, w.Code < 400 || unvisited[0] == start, "%s gets %d", unvisited[0], w.Code)
 			for _, link := range links.FindAllStringSubmatch(w.Body.String()+`<a href="`+w.Header().Get("Location")+`"`, -1) {
-				next, err := todo[0].Parse(html.UnescapeString(link[1]))
+				next, err := unvisited[0].Parse(html.UnescapeString(link[1]))
 				require.NoError(t, err)
 				if link[1] != "" && !seen[next.String()] {
-					require.True(t, strings.HasPrefix(next.String(), mount.root), "%s links to %s", todo[0], next)
-					seen[next.String()], todo = true, append(todo, next)
+					require.True(t, strings.HasPrefix(next.String(), mount.root), "%s links to %s", unvisited[0], next)
+					seen[next.String()], unvisited = true, append(unvisited, next)
 				}
 			}
 		}

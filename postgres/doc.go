@@ -9,11 +9,11 @@
 //
 // Any call can get [payq.ErrUnavailable]. After that, or after a context that ends
 // in mid-call, the call's outcome is unknown and a retry is safe: a lease that
-// nobody got is undone or expires, a repeated submit gets [payq.ErrDuplicate], and a repeated
-// ack may get [payq.ErrStaleReceipt] because the first one worked.
+// nobody got is undone or expires, a repeated submit gets [payq.ErrDuplicate], and
+// a repeated ack may get [payq.ErrStaleReceipt] because the first one worked.
 //
-// Concurrent calls of Submit, Ack, Receive and TryReceive share transactions. If
-// its context ends once its transaction is under way, such a call, or a
-// ReceiveBatch, waits up to a second more to return the true outcome. Only an Ack
-// whose deadline has passed returns at once, to leave time for another try.
+// Concurrent submits, receives and calls that take a receipt share transactions. If
+// its context ends once its transaction is under way, such a call waits up to a second
+// more to return the true outcome. A call that takes a receipt returns at once if its
+// deadline has passed, to leave time for another try.
 package postgres
