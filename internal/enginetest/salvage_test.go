@@ -33,17 +33,6 @@ func writeFiles(t *testing.T, files map[string][]byte) (dir string) {
 	return dir
 }
 
-func readFiles(t *testing.T, dir string) map[string][]byte {
-	entries, err := os.ReadDir(dir)
-	require.NoError(t, err)
-	files := map[string][]byte{}
-	for _, entry := range entries {
-		files[entry.Name()], err = os.ReadFile(filepath.Join(dir, entry.Name()))
-		require.NoError(t, err)
-	}
-	return files
-}
-
 // salvaged returns the entries that Salvage exports, by id. It checks that only a group's
 // first payment is other than blocked, and that the report counts them all.
 func salvaged(t *testing.T, dir string) (map[string]export.Entry, payq.SalvageReport) {
@@ -353,7 +342,7 @@ func TestSalvageReadsTheFilesThatAnOldManifestDoesNotList(t *testing.T) {
 func TestReadingAJournalShowsWhatOpenFindsAndChangesNoFile(t *testing.T) {
 	for _, fixture := range []string{"journal-v1", "journal-v2"} {
 		subtestInBubble(t, fixture, func(t *testing.T) {
-			files := readFiles(t, filepath.Join("testdata", fixture))
+			files := filesIn(t, filepath.Join("testdata", fixture))
 			dir := writeFiles(t, files)
 			looked, err := readonly.Open[*payq.Queue](t.Context(), dir)
 			require.NoError(t, err)
@@ -361,7 +350,7 @@ func TestReadingAJournalShowsWhatOpenFindsAndChangesNoFile(t *testing.T) {
 			report, err := payq.Salvage(t.Context(), dir, &out)
 			require.NoError(t, err)
 			assert.Empty(t, report.Lost)
-			assert.Equal(t, files, readFiles(t, dir))
+			assert.Equal(t, files, filesIn(t, dir))
 
 			want := openRealJournal(t, dir, payq.Config{}).unfinished()
 			require.NotEmpty(t, want)
@@ -375,10 +364,10 @@ func TestReadingAJournalShowsWhatOpenFindsAndChangesNoFile(t *testing.T) {
 
 func TestSalvageTriesEachVersionOnAFileWithADamagedHeader(t *testing.T) {
 	atClock(t, 0, func(t *testing.T) {
-		dir := writeFiles(t, readFiles(t, "testdata/journal-v1"))
+		dir := writeFiles(t, filesIn(t, "testdata/journal-v1"))
 		require.NoError(t, openRealJournal(t, dir, payq.Config{}).Close()) // the old files stay in format 1
 		whole, _ := salvaged(t, dir)
-		files := readFiles(t, dir)
+		files := filesIn(t, dir)
 		clear(files[secondSegment][:64])
 		got, report := salvaged(t, writeFiles(t, files))
 		assert.Equal(t, whole, got)
@@ -398,7 +387,7 @@ func TestReadingRefusesADirectoryInUseOrWithoutAJournal(t *testing.T) {
 		_, err = readonly.Open[*payq.Queue](t.Context(), dir)
 		assert.ErrorIs(t, err, want)
 	}
-	assert.Empty(t, readFiles(t, empty))
+	assert.Empty(t, filesIn(t, empty))
 
 	q := openJournal(t, memfs.New(), payq.Config{})
 	q.submit("damaged")
