@@ -151,21 +151,21 @@ func (x *exporter) appendEntry(lines []export.Entry, item exportItem) []export.E
 	}
 }
 
-// unfinishedEntry describes a payment. One that the first pass found blocked is written as
-// blocked even if it has become its group's head, because the export may have the earlier head too.
+// unfinishedEntry describes a payment. wasBlocked says how the first pass found it.
 func unfinishedEntry(e *entry, wasBlocked bool) export.Entry {
 	x := e.readExtras()
 	line := export.Entry{
-		ID: e.id, State: export.Blocked, Amount: e.amount, Currency: e.currency, Group: e.group(),
+		ID: e.id, State: e.state.String(), Amount: e.amount, Currency: e.currency, Group: e.group(),
 		SubmittedAt: e.submittedAt.Wall(), Priority: int8(e.priority), Delay: x.delay,
 		NotBefore: x.notBefore.time(), Body: export.Bytes(e.body), Headers: x.headers.Map(),
+		Deliveries: e.deliveries, Delivered: e.delivered, Reason: e.reason(),
+		LastAttempt: e.state == StateInFlight && e.lastAttempt,
 	}
-	if e.state == StateBlocked || !wasBlocked || e.member == nil {
-		line.State, line.Deliveries, line.Delivered, line.Reason = e.state.String(), e.deliveries, e.delivered, e.reason()
-		line.LastAttempt = e.state == StateInFlight && e.lastAttempt
-	}
-	if line.State != export.Blocked {
+	if e.state != StateBlocked {
 		line.At = e.at.Wall()
+	}
+	if wasBlocked && e.member != nil { // its id may have been forgotten, and reused without a group
+		line.KeepBlocked()
 	}
 	return line
 }

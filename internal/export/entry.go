@@ -74,14 +74,28 @@ func (e *Entry) EndLease(now time.Time, reason string) {
 	}
 }
 
+// KeepBlocked is for an entry whose payment was blocked when the export began. If the payment
+// has since become its group's head, KeepBlocked describes it as it was, because the export
+// may have the earlier head too.
+func (e *Entry) KeepBlocked() {
+	if e.State != Blocked {
+		e.State, e.At, e.Reason = Blocked, time.Time{}, ""
+		e.Deliveries, e.Delivered, e.LastAttempt = 0, false, false
+	}
+}
+
+// PaymentFingerprint returns the fingerprint of the entry's payment, finished or not.
+func (e *Entry) PaymentFingerprint() uint64 {
+	if e.Finished() {
+		return e.Fingerprint
+	}
+	return spec.Fingerprint(e.Amount, e.Currency, e.Group, string(e.Body))
+}
+
 // CheckKnown judges an entry whose id the importing queue already has, with this
 // fingerprint. It returns nil if the entry is to be passed over, and otherwise ErrConflict.
 func (e *Entry) CheckKnown(fingerprint uint64, finished bool) error {
-	own := e.Fingerprint
-	if !e.Finished() {
-		own = spec.Fingerprint(e.Amount, e.Currency, e.Group, string(e.Body))
-	}
-	switch {
+	switch own := e.PaymentFingerprint(); {
 	case own != fingerprint && own != 0 && fingerprint != 0:
 		return spec.Repeat(e.ID, false)
 	case e.Finished() && !finished:
