@@ -126,11 +126,11 @@ type settlement struct {
 	fatal    error         // the reason why Run must stop, if the handler can never work
 }
 
-// settlementOf interprets a handler's error. It calls that error's methods, so it
-// can panic as the handler can.
+// settlementOf interprets a handler's error, which is not nil. It calls that error's
+// methods, so it can panic as the handler can.
 func settlementOf(err error) (r settlement) {
 	r.action, r.delay = ActionOf(err)
-	if r.action != ActionAck && r.action != ActionNone {
+	if r.action != ActionNone {
 		r.reason, r.typeName, r.fatal = err.Error(), fmt.Sprintf("%T", rootCause(err)), fatalCause(err)
 	}
 	return r

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
@@ -158,5 +159,23 @@ func TestAckThatStillWaitsAtShutdownTimeoutCostsNoAttempt(t *testing.T) {
 		require.ErrorIs(r, r.shutDown(), context.DeadlineExceeded)
 		pass(lease)
 		r.queue.RequireState(payq.StateReady, "a")
+	})
+}
+
+// A slot uses one context for the first tries of many payments, so it must replace that in time.
+func TestEveryFirstTryToSettleHasItsWholeTimeout(t *testing.T) {
+	bubble(t, payq.Config{}, func(r *rig) {
+		timeout := heartbeat.TryTimeout(lease, 1)
+		r.faulty.Inject("Ack", func(ctx context.Context, call func() error) error {
+			deadline, _ := ctx.Deadline()
+			assert.WithinRange(r, deadline, time.Now().Add(timeout), time.Now().Add(timeout+timeout/4))
+			return call()
+		})
+		r.start(worker.Config{Concurrency: 1}, taking(timeout/10, nil))
+		r.submit(ids(30)...)
+		pass(time.Hour)
+		r.submit("after a quiet spell")
+		pass(timeout)
+		require.Equal(r, 31, r.faulty.Count("Ack"))
 	})
 }

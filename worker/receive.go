@@ -72,6 +72,9 @@ func (p *pool) waitForLimiter() (err error) {
 // retryUnavailable repeats call while it returns ErrUnavailable, until the intake ends.
 func (p *pool) retryUnavailable(call func() error) error {
 	err := call()
+	if err == nil {
+		return nil
+	}
 	return heartbeat.Retry(p.intake, err, func() error {
 		p.log.outage(err)
 		err = call()

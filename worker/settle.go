@@ -3,6 +3,7 @@ package worker
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/payq/payq"
@@ -129,25 +130,32 @@ func (p *pool) sendResult(ctx context.Context, m *payq.Message, r *settlement) e
 	return nil
 }
 
-// reusedTimeout bounds a slot's settling calls, with one timer for many payments.
+// reusedTimeout bounds a slot's settling calls, with one context for many payments.
+// A timer says when that context is too old to use, which saves a clock read for each
+// payment. If the timer is late, a first try times out early and is retried.
 type reusedTimeout struct {
-	ctx      context.Context
-	cancel   context.CancelFunc
-	deadline time.Time
+	ctx     context.Context
+	cancel  context.CancelFunc
+	timeout time.Duration // ctx has at least this long left, until tooOld is set
+	aging   *time.Timer   // sets tooOld
+	tooOld  atomic.Bool
 }
 
 // lasting returns a context that ends after d, or up to a quarter of d later.
 func (c *reusedTimeout) lasting(parent context.Context, d time.Duration) context.Context {
-	if time.Until(c.deadline) < d {
+	if d > c.timeout || c.tooOld.Load() {
 		c.release()
-		c.deadline = time.Now().Add(d + d/4)
-		c.ctx, c.cancel = context.WithDeadline(parent, c.deadline)
+		c.timeout = d
+		c.tooOld.Store(false)
+		c.aging = time.AfterFunc(d/4, func() { c.tooOld.Store(true) })
+		c.ctx, c.cancel = context.WithTimeout(parent, d+d/4)
 	}
 	return c.ctx
 }
 
 func (c *reusedTimeout) release() {
-	if c.cancel != nil {
+	if c.ctx != nil {
+		c.aging.Stop()
 		c.cancel()
 	}
 }

@@ -14,7 +14,7 @@ import (
 // Most handlers return long before their lease needs renewing, so a slot doesn't
 // set a timer for each. It leaves one timer running, which looks at whichever
 // payment is current when it fires. A payment that is handled quickly then costs
-// two clock reads and one allocation, its context.
+// one clock read and one allocation, its context.
 type slot struct {
 	pool *pool
 
@@ -67,8 +67,8 @@ func (s *slot) handle() {
 	}
 	s.lateInARow = 0
 
-	now := m.Deadline.Add(-left) // saves a clock read
-	ctx := &handlerContext{slot: s, deadline: now.Add(p.cfg.Timeout)}
+	// The lease's deadline less the time that it has left is now, without another clock read.
+	ctx := &handlerContext{slot: s, deadline: m.Deadline.Add(p.cfg.Timeout - left)}
 	s.startTracking(ctx)
 	r := settlement{action: ActionNone}
 	inGoexit := true
@@ -118,7 +118,11 @@ func (s *slot) call(ctx context.Context, r *settlement) {
 			*r = settlementOfPanic(recover())
 		}
 	}()
-	*r = settlementOf(s.pool.handler(ctx, s.message))
+	if err := s.pool.handler(ctx, s.message); err != nil {
+		*r = settlementOf(err)
+	} else {
+		r.action = ActionAck
+	}
 	panicked = false
 }
 
@@ -130,7 +134,8 @@ func (s *slot) startTracking(ctx *handlerContext) {
 	s.current, s.renewing, s.overdue = ctx, false, false
 	s.lease = heartbeat.Lease{ID: m.ID, Receipt: m.Receipt, Length: s.leaseLength, Deadline: m.Deadline}
 	s.timeoutAt = ctx.deadline
-	s.scheduleTimer()
+	s.fireTimerBy(s.firstRenewal())
+	s.fireTimerBy(s.timeoutAt) // a little before overdueAt, which costs more to work out
 }
 
 // moveTimeout sets the time at which a handler's Timeout is over, if it is still running.
@@ -175,10 +180,14 @@ func (s *slot) overdueAt() time.Time {
 // scheduleTimer makes the timer fire no later than onTimer next has work for the
 // current handler. It needs s.mu.
 func (s *slot) scheduleTimer() {
-	at := s.overdueAt()
-	if renewal := s.firstRenewal(); !s.renewing && renewal.Before(at) {
-		at = renewal
+	if !s.renewing {
+		s.fireTimerBy(s.firstRenewal())
 	}
+	s.fireTimerBy(s.overdueAt())
+}
+
+// fireTimerBy sets the timer to at, unless it is set to fire sooner. It needs s.mu.
+func (s *slot) fireTimerBy(at time.Time) {
 	if !s.timerDue.IsZero() && !at.Before(s.timerDue) {
 		return
 	}
