@@ -7,16 +7,16 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/ackreceive"
 	"github.com/payq/payq/internal/spec"
+	"github.com/payq/payq/internal/workerhook"
 )
 
 // This file lets a worker's acks lease its next payments in the same transaction. A busy
 // worker then needs one commit for each payment where it would need two.
 
-func init() { ackreceive.For = ackAndReceiveFor }
+func init() { workerhook.AckReceiveFor = ackAndReceiveFor }
 
-func ackAndReceiveFor(queue any, opts []payq.ReceiveOption) ackreceive.Func {
+func ackAndReceiveFor(queue any, opts []payq.ReceiveOption) workerhook.AckReceive {
 	q, ok := queue.(*Queue)
 	if !ok {
 		return nil

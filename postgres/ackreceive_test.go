@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/ackreceive"
 	"github.com/payq/payq/internal/pgtest"
+	"github.com/payq/payq/internal/workerhook"
 	"github.com/payq/payq/worker"
 )
 
@@ -96,7 +96,7 @@ func TestStaleAckStillHandsOverThePaymentThatItLeased(t *testing.T) {
 	q.MustSubmitBatch(pay("a"), pay("b"))
 	m := q.Take("a")
 	q.MustAck(m)
-	next, err := ackreceive.For(q.Queue, nil)(t.Context(), t.Context(), &m, nil)
+	next, err := workerhook.AckReceiveFor(q.Queue, nil)(t.Context(), t.Context(), &m, nil)
 	require.ErrorIs(t, err, payq.ErrStaleReceipt)
 	require.Equal(t, "b", next.ID)
 	q.MustAck(*next)

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/ackreceive"
 	"github.com/payq/payq/internal/pgtest"
+	"github.com/payq/payq/internal/workerhook"
 	"github.com/payq/payq/worker"
 )
 
@@ -42,7 +42,7 @@ func abandonAck(t *testing.T, s *site) (handle, *pgtest.Proxy) {
 	m := q.Take("a")
 	stallAnswerWith(proxy, "unwanted")
 	ctx, leave := context.WithCancel(t.Context())
-	ack := start(t, func() error { return errorOf(ackreceive.For(q.Queue, nil)(ctx, t.Context(), &m, nil)) })
+	ack := start(t, func() error { return errorOf(workerhook.AckReceiveFor(q.Queue, nil)(ctx, t.Context(), &m, nil)) })
 	s.awaitPayments(1, "id = 'unwanted' AND token IS NOT NULL")
 	leave()
 	require.ErrorIs(t, ack.Result(), context.Canceled)
@@ -87,7 +87,9 @@ func TestLeaseThatCommitsAfterItsConnectionIsCutComesBackUncounted(t *testing.T)
 		WHEN (NEW.token IS NOT NULL) EXECUTE FUNCTION @.await_disk()`, "@", quote(s.schema)))
 	disk := s.begin(pgx.ReadCommitted)
 	require.NoError(t, errorOf(disk.Exec(t.Context(), "LOCK TABLE "+s.table("disk"))))
-	ack := start(t, func() error { return errorOf(ackreceive.For(q.Queue, nil)(t.Context(), t.Context(), &m, nil)) })
+	ack := start(t, func() error {
+		return errorOf(workerhook.AckReceiveFor(q.Queue, nil)(t.Context(), t.Context(), &m, nil))
+	})
 	s.awaitBlocked(1)
 	proxy.Cut()
 	require.ErrorIs(t, ack.Result(), payq.ErrUnavailable)

@@ -13,8 +13,8 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/heartbeat"
-	"github.com/payq/payq/internal/outcome"
 	"github.com/payq/payq/internal/spec"
+	"github.com/payq/payq/internal/workerhook"
 	"github.com/payq/payq/worker"
 )
 
@@ -105,12 +105,12 @@ func transactional[T any](q *Queue, begin beginner[T], fn func(context.Context, 
 		}
 		holders := q.db.pool.gate.holders
 		if cap(holders) == 0 {
-			return heartbeat.Fatal(spec.Invalid("the pool's MaxConns is 1, and Transactional needs 2 or more"))
+			return workerhook.Fatal(spec.Invalid("the pool's MaxConns is 1, and Transactional needs 2 or more"))
 		}
 		timeout := timeLeft(ctx)
 		var given T
 		var tx handlerTx
-		ctx, err = heartbeat.OffClock(ctx, func(ctx context.Context) error {
+		ctx, err = workerhook.OffClock(ctx, func(ctx context.Context) error {
 			if !holders.acquire(ctx.Done()) {
 				return ctx.Err()
 			}
@@ -212,7 +212,7 @@ func (q *Queue) ackAndCommit(ctx context.Context, tx handlerTx, m *payq.Message)
 		return worker.Permanent(errTransactionEnded)
 	}
 	result := "NULL"
-	if text, set := outcome.Result(ctx); set {
+	if text, set := workerhook.Result(ctx); set {
 		result = byteaLiteral([]byte(text))
 	}
 	seq, generation, token := receiptColumns(m.Receipt)

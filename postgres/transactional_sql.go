@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/heartbeat"
+	"github.com/payq/payq/internal/workerhook"
 )
 
 // dbClosedText is the text of an error that database/sql doesn't export.
@@ -64,9 +64,9 @@ func (b *sqlBeginner) translate(ctx context.Context, err error) error {
 	case ctx.Err() != nil:
 		return translated
 	case err.Error() == dbClosedText || errors.Is(translated, payq.ErrClosed):
-		return heartbeat.Fatal(fmt.Errorf("%w: %w", payq.ErrClosed, err))
+		return workerhook.Fatal(fmt.Errorf("%w: %w", payq.ErrClosed, err))
 	case b.applicationName.Load() == nil && isBadSetUp(err): // once db has worked, credentials may be rotating
-		return heartbeat.Fatal(translated)
+		return workerhook.Fatal(translated)
 	}
 	return unavailable(err)
 }

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/payq/payq/internal/heartbeat"
 	"github.com/payq/payq/internal/spec"
+	"github.com/payq/payq/internal/workerhook"
 )
 
 var (
@@ -87,7 +87,7 @@ func ActionOf(err error) (Action, time.Duration) {
 
 // fatalCause returns the reason why Run must stop, if err says that the handler can never work.
 func fatalCause(err error) error {
-	var fatal heartbeat.FatalError
+	var fatal workerhook.FatalError
 	if errors.As(err, &fatal) {
 		return fatal.Err
 	}

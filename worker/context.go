@@ -7,9 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/payq/payq/internal/heartbeat"
-	"github.com/payq/payq/internal/outcome"
 	"github.com/payq/payq/internal/spec"
+	"github.com/payq/payq/internal/workerhook"
 )
 
 // handlerContext is the context of one handler call. Creating a standard context
@@ -39,7 +38,7 @@ func (c *handlerContext) Done() <-chan struct{}       { return c.build().Done() 
 func (c *handlerContext) Err() error                  { return c.build().Err() }
 
 func (c *handlerContext) Value(key any) any {
-	if key == (heartbeat.ClockKey{}) || key == (outcome.Key{}) {
+	if key == (workerhook.CallKey{}) {
 		return c
 	}
 	return c.build().Value(key)
@@ -73,7 +72,7 @@ func (c *handlerContext) end() {
 	}
 }
 
-// OffClock implements [heartbeat.Clock]. ctx is c, or derives from it. A context's
+// OffClock implements [workerhook.Call]. ctx is c, or derives from it. A context's
 // deadline can't move, so the handler goes on with a new context.
 func (c *handlerContext) OffClock(ctx context.Context, wait func(context.Context) error) (context.Context, error) {
 	if deadline, _ := ctx.Deadline(); !deadline.Equal(c.deadline) {
@@ -92,7 +91,7 @@ func (c *handlerContext) OffClock(ctx context.Context, wait func(context.Context
 	_ = cancel // untimed ends when the handler returns, which releases the timer
 
 	// timed may not derive from c, and SetResult must still find c.
-	return context.WithValue(timed, outcome.Key{}, c), err
+	return context.WithValue(timed, workerhook.CallKey{}, c), err
 }
 
 // withoutTimeout returns a context with the values of derived, a context that a user's

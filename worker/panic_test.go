@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/heartbeat"
+	"github.com/payq/payq/internal/workerhook"
 	"github.com/payq/payq/worker"
 )
 
@@ -59,7 +59,7 @@ func TestLoggerThatPanicsLosesOnlyItsRecord(t *testing.T) {
 
 func TestHandlerThatCanNeverWorkEndsRunAndCostsNoAttempt(t *testing.T) {
 	bubble(t, payq.Config{MaxDeliveries: 1}, func(r *rig) {
-		r.start(worker.Config{}, returning(heartbeat.Fatal(errDeclined)))
+		r.start(worker.Config{}, returning(workerhook.Fatal(errDeclined)))
 		r.submit("a")
 		require.Equal(r, errDeclined, r.result())
 		r.queue.RequireState(payq.StateReady, "a")

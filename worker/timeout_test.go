@@ -12,6 +12,7 @@ import (
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/heartbeat"
 	"github.com/payq/payq/internal/queuetest"
+	"github.com/payq/payq/internal/workerhook"
 	"github.com/payq/payq/worker"
 )
 
@@ -71,7 +72,7 @@ func TestWaitOffTheClockKeepsTheLeaseAndTheWholeTimeout(t *testing.T) {
 			handler, endings := untilCanceled()
 			r.start(worker.Config{Timeout: 2 * lease}, func(ctx context.Context, m payq.Message) error {
 				before := derive(ctx)
-				ctx, err := heartbeat.OffClock(before, sleeping(time.Hour))
+				ctx, err := workerhook.OffClock(before, sleeping(time.Hour))
 				assert.NoError(r, err)
 				assert.Equal(r, before.Value(middlewareKey{}), ctx.Value(middlewareKey{}))
 				_ = handler(ctx, m)
@@ -94,7 +95,7 @@ func TestWaitOffTheClockEndsWithTheLease(t *testing.T) {
 			results := make(chan error)
 			r.faulty.Inject("ChangeVisibility", queuetest.FailWith(payq.ErrUnavailable))
 			r.start(worker.Config{Timeout: time.Second}, func(ctx context.Context, _ payq.Message) error {
-				_, err := heartbeat.OffClock(derive(ctx), sleeping(time.Hour))
+				_, err := workerhook.OffClock(derive(ctx), sleeping(time.Hour))
 				results <- err
 				return err
 			})
@@ -109,12 +110,12 @@ func TestWaitOffTheClockObeysTheUsersOwnContext(t *testing.T) {
 		r.start(worker.Config{}, func(ctx context.Context, _ payq.Message) error {
 			short, cancel := context.WithTimeout(ctx, time.Second)
 			defer cancel()
-			_, err := heartbeat.OffClock(short, sleeping(time.Hour))
+			_, err := workerhook.OffClock(short, sleeping(time.Hour))
 			assert.ErrorIs(r, err, context.DeadlineExceeded)
 
 			canceled, cancel := context.WithCancel(ctx)
 			time.AfterFunc(time.Second, cancel)
-			_, err = heartbeat.OffClock(canceled, sleeping(time.Hour))
+			_, err = workerhook.OffClock(canceled, sleeping(time.Hour))
 			assert.ErrorIs(r, err, context.Canceled)
 			return nil
 		})

@@ -25,8 +25,8 @@ import (
 	"time"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/ackreceive"
 	"github.com/payq/payq/internal/spec"
+	"github.com/payq/payq/internal/workerhook"
 )
 
 // Queue is what [Run] needs of a queue. Every payq backend has it.
@@ -86,8 +86,8 @@ func Run(ctx context.Context, q Queue, h Handler, cfg Config) error {
 // handles and settles one payment after another.
 type pool struct {
 	queue         Queue
-	resultAcker   resultAcker     // queue, or nil if it has no AckResult
-	ackAndReceive ackreceive.Func // nil unless an ack can lease the slot's next payment
+	resultAcker   resultAcker           // queue, or nil if it has no AckResult
+	ackAndReceive workerhook.AckReceive // nil unless an ack can lease the slot's next payment
 	handler       Handler
 	cfg           Config
 	options       []payq.ReceiveOption
@@ -129,7 +129,7 @@ func newPool(ctx context.Context, q Queue, h Handler, cfg Config) *pool {
 		p.options = append(p.options, payq.WithVisibility(cfg.Visibility))
 	}
 	if cfg.Limiter == nil { // with one, each receive must wait for its permit
-		p.ackAndReceive = ackreceive.For(q, p.options)
+		p.ackAndReceive = workerhook.AckReceiveFor(q, p.options)
 	}
 	p.log.ctx, p.log.out = p.detached, cfg.Logger.With("worker", cfg.Name)
 	p.intake, p.stopIntake = context.WithCancel(ctx)

@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/ackreceive"
 	"github.com/payq/payq/internal/queuetest"
+	"github.com/payq/payq/internal/workerhook"
 	"github.com/payq/payq/postgres"
 	"github.com/payq/payq/worker"
 )
@@ -98,7 +98,7 @@ func handleInTransaction(ctx context.Context, s *scene) error {
 
 // ackAndReceive is the call with which a worker acks.
 func ackAndReceive(ctx context.Context, s *scene) error {
-	_, err := ackreceive.For(s.victim, nil)(ctx, ctx, &s.target, nil)
+	_, err := workerhook.AckReceiveFor(s.victim, nil)(ctx, ctx, &s.target, nil)
 	return err
 }
 

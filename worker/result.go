@@ -6,8 +6,8 @@ import (
 	"fmt"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/outcome"
 	"github.com/payq/payq/internal/spec"
+	"github.com/payq/payq/internal/workerhook"
 )
 
 // resultAcker is the part of a queue that stores a result. A user's wrapper around a
@@ -31,7 +31,7 @@ func SetResult(ctx context.Context, result string) error {
 	if ctx == nil {
 		return spec.ContextErr(ctx)
 	}
-	handler, ok := ctx.Value(outcome.Key{}).(*handlerContext)
+	handler, ok := ctx.Value(workerhook.CallKey{}).(*handlerContext)
 	if !ok || handler.returned.Load() {
 		return spec.Invalid("SetResult needs the context of a running handler")
 	}
@@ -45,7 +45,7 @@ func SetResult(ctx context.Context, result string) error {
 	return nil
 }
 
-// Result implements [outcome.Holder].
+// Result implements [workerhook.Call].
 func (c *handlerContext) Result() (result string, set bool) {
 	if stored := c.result.Load(); stored != nil {
 		return *stored, true

@@ -11,9 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/payq/payq"
-	"github.com/payq/payq/internal/heartbeat"
-	"github.com/payq/payq/internal/outcome"
 	"github.com/payq/payq/internal/queuetest"
+	"github.com/payq/payq/internal/workerhook"
 	"github.com/payq/payq/worker"
 )
 
@@ -102,13 +101,13 @@ func TestSetResultIsUnsupportedOnAQueueWithoutAckResult(t *testing.T) {
 func TestHandlerThatAcksItselfCanReadItsResult(t *testing.T) {
 	bubble(t, payq.Config{}, func(r *rig) {
 		r.start(worker.Config{}, func(ctx context.Context, m payq.Message) error {
-			ctx, err := heartbeat.OffClock(ctx, func(context.Context) error { return nil })
+			ctx, err := workerhook.OffClock(ctx, func(context.Context) error { return nil })
 			assert.NoError(r, err)
-			_, set := outcome.Result(ctx)
+			_, set := workerhook.Result(ctx)
 			assert.False(r, set)
 
 			assert.NoError(r, worker.SetResult(ctx, "ch_1"))
-			result, set := outcome.Result(context.WithoutCancel(ctx))
+			result, set := workerhook.Result(context.WithoutCancel(ctx))
 			assert.True(r, set)
 			assert.NoError(r, r.faulty.AckResult(ctx, m.ID, m.Receipt, result))
 			return worker.ErrSettled

@@ -1,18 +1,21 @@
-package heartbeat
-
-// This file lets a handler of the library's own, such as postgres's Transactional,
-// tell worker.Run things that a user's handler has no need to.
+// Package workerhook connects worker.Run and package postgres, in ways that a user's
+// handler or queue has no need of. A Transactional handler can stop the clock of its
+// Timeout, read its result and stop the worker, and an ack can lease the next payment.
+//
+// Users can upgrade the root module without postgres, so this package may only grow.
+package workerhook
 
 import "context"
 
-// Clock is the timer of a worker's Timeout. A handler's context holds one under [ClockKey].
-type Clock interface {
-	// OffClock is the function of the same name, for the handler that this clock times.
-	OffClock(ctx context.Context, wait func(context.Context) error) (context.Context, error)
-}
+// CallKey is the key under which a handler's context holds its [Call].
+type CallKey struct{}
 
-// ClockKey is the context key of a [Clock].
-type ClockKey struct{}
+// Call is one call of a handler by worker.Run. Its methods implement the functions
+// of the same names.
+type Call interface {
+	OffClock(ctx context.Context, wait func(context.Context) error) (context.Context, error)
+	Result() (result string, set bool)
+}
 
 // OffClock calls wait without counting its time against the worker's Timeout, because
 // what it waits for, such as a connection, is no fault of the payment's. The context
@@ -21,10 +24,20 @@ type ClockKey struct{}
 //
 // Outside a worker, and where the user has given ctx an earlier deadline, it only calls wait.
 func OffClock(ctx context.Context, wait func(context.Context) error) (context.Context, error) {
-	if clock, ok := ctx.Value(ClockKey{}).(Clock); ok {
-		return clock.OffClock(ctx, wait)
+	if call, ok := ctx.Value(CallKey{}).(Call); ok {
+		return call.OffClock(ctx, wait)
 	}
 	return ctx, wait(ctx)
+}
+
+// Result returns what the handler with this context last gave to worker.SetResult, for a
+// handler that acks its own payment. An empty result that was set still calls for
+// AckResult. Outside a handler, set is false.
+func Result(ctx context.Context) (result string, set bool) {
+	if call, ok := ctx.Value(CallKey{}).(Call); ok {
+		return call.Result()
+	}
+	return "", false
 }
 
 // Fatal marks a handler's error as one that every payment would get, because of how the
