@@ -28,7 +28,7 @@ func init() {
 			if err != nil {
 				return nil, false, err
 			}
-			r.finish()
+			r.applyTotals()
 			return r.q, clean, nil
 		},
 		Log: func(q *Queue) *journal.Log { return q.durable.log },

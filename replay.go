@@ -1,17 +1,99 @@
 package payq
 
+// This file opens a journal, and turns its records back into a queue.
+
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"math"
-	"strings"
 
 	"github.com/payq/payq/internal/idset"
 	"github.com/payq/payq/internal/journal"
+	"github.com/payq/payq/internal/readonly"
 	"github.com/payq/payq/internal/record"
-	"github.com/payq/payq/internal/spec"
 )
+
+// Open returns the queue kept in the directory dir, and makes the directory if it
+// is missing. It is the queue of [New] with a journal: a call that changes a
+// payment's fate succeeds only once that is synced to disk, and waits for the
+// sync whatever its context does.
+//
+// Leases that were live when the queue stopped end as expired. After a crash,
+// every payment that could have been handed out counts as possibly delivered.
+// The settings, Shards too, may differ from those of the last Open.
+//
+// A directory has one owner at a time, and a second gets [ErrLocked]. A damaged
+// journal gets [ErrCorrupt], and one of a newer format [errors.ErrUnsupported];
+// neither changes a file. After [ErrStorage] from any call, close the queue and
+// open it again.
+func Open(dir string, cfg Config) (*Queue, error) {
+	return open(dir, cfg, journal.Options{KeepSpares: true})
+}
+
+func open(dir string, cfg Config, opts journal.Options) (*Queue, error) {
+	r, clean, err := replayJournal(dir, cfg, opts)
+	if err != nil {
+		return nil, err
+	}
+	q := r.q
+	r.resume(clean)
+	q.durable.log.EnableCompaction(q.writeSnapshot)
+	if err := q.awaitSync(nil); err != nil {
+		_ = q.durable.log.Close() // it has failed, and err says how
+		return nil, err
+	}
+	q.startSweeper()
+	return q, nil
+}
+
+// replayJournal opens a journal, and applies its records to a new queue.
+func replayJournal(dir string, cfg Config, opts journal.Options) (r *replay, clean bool, err error) {
+	if cfg, err = cfg.withDefaults(); err != nil {
+		return nil, false, err
+	}
+	r = newReplay(cfg)
+	q := r.q
+	opts.Verify = r.verify
+	opts.OnFailure = func(err error) {
+		q.failure.Store(&err)
+		q.stop(err)
+	}
+	log, clean, err := journal.Open(dir, opts, r.apply)
+	if err != nil {
+		return nil, false, err
+	}
+	q.durable = &durable{log: log}
+	return r, clean, nil
+}
+
+// readerConfig is that of a queue that only shows a journal. A replay needs no other settings.
+var readerConfig = Config{Shards: 4}
+
+func init() {
+	readonly.Register(func(ctx context.Context, dir string) (*Queue, error) {
+		r := newReplay(readerConfig)
+		clean, err := journal.Read(dir, func(version int, data []byte) error {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			return r.apply(version, data)
+		}, r.verify)
+		if err := cmp.Or(ctx.Err(), err); err != nil {
+			return nil, err
+		}
+		return r.closedQueue(clean), nil
+	})
+}
+
+// closedQueue ends a replay as Open does, but in memory only.
+func (r *replay) closedQueue(clean bool) *Queue {
+	r.resume(clean)
+	r.q.startSweeper()
+	_ = r.q.Close() // only a journal can fail
+	return r.q
+}
 
 // generationGap lifts a reopened queue's generations above those of deliveries
 // that a power cut took from the journal. Each of those needed a payment that was
@@ -29,7 +111,7 @@ type replay struct {
 	generation uint64        // the highest recorded
 	liveBytes  int64
 	// overlap is true from the start of a snapshot to its SnapshotEnd record in the log.
-	// Until then the queue may already show the outcome of a record (see snapshot.go).
+	// Until then the queue may already show the outcome of a record (see writeSnapshot).
 	overlap bool
 }
 
@@ -240,8 +322,8 @@ func (q *Queue) eachEntry(visit func(*shard, *entry)) {
 	}
 }
 
-// finish puts into the queue's shards what the replay has only noted so far.
-func (r *replay) finish() {
+// applyTotals puts into the queue's shards what the replay has only noted so far.
+func (r *replay) applyTotals() {
 	// The payments that were ready at a crash count as delivered, since their deliveries
 	// may not have reached the disk. A payment stops being ready only by a delivery or a
 	// cancel, so marking them once at the end is enough.
@@ -268,7 +350,7 @@ func (r *replay) resume(clean bool) {
 		r.crashedAt = r.position
 	}
 	r.generation = max(r.generation+generationGap, uint64(max(q.clock.Now(), 0)))
-	r.finish()
+	r.applyTotals()
 	q.shards[0].logOpen(!clean, r.generation)
 	for _, s := range q.shards {
 		s.endLeases()
@@ -298,164 +380,4 @@ func (s *shard) endLeases() {
 	}
 	s.fireDueTimers()
 	s.unlock()
-}
-
-// A salvage is a replay with gaps, and a journal.Salvager. After the first gap it applies
-// records as in a snapshot's overlap, where a record needn't fit the state that it finds.
-type salvage struct {
-	*replay
-	report  SalvageReport
-	scratch record.Record
-	hasGap  bool
-
-	lostInLog bool            // a gap may hide acks and cancels
-	submitted map[string]bool // the unfinished ids that were accepted after the last such gap
-	canceled  map[string]bool // the doubtful ids whose group was canceled after it
-	missing   map[string]bool // the ids for SalvageReport.Missing
-
-	// joinedAtGap is the last member to join each stripe before the last gap in a snapshot's
-	// payments. A group that had begun by then may lack a payment.
-	joinedAtGap  map[*stripe]uint64
-	pastPayments bool // the snapshot has reached its finished ids, which come last from format 2 on
-}
-
-func newSalvage() *salvage {
-	return &salvage{
-		replay: newReplay(readerConfig), submitted: map[string]bool{}, canceled: map[string]bool{},
-		missing: map[string]bool{}, joinedAtGap: map[*stripe]uint64{},
-	}
-}
-
-// doubtful reports whether a lost record may have finished the payment. Later updates don't
-// clear the doubt, since they could belong to another payment that reused a forgotten id.
-func (v *salvage) doubtful(e *entry) bool { return v.lostInLog && !v.submitted[e.id] }
-
-func (v *salvage) WellFormed(version int, data []byte) bool {
-	return v.scratch.Decode(version, data) == nil
-}
-
-func (v *salvage) Lose(loss journal.Loss) {
-	v.report.Lost = append(v.report.Lost, LostRange{loss.File, loss.Offset, loss.Length, loss.Cause.Error()})
-	if loss.InLog || loss.InSnapshot {
-		v.hasGap, v.overlap = true, true
-	}
-	if loss.InLog {
-		v.lostInLog, v.submitted = true, map[string]bool{}
-	}
-	if loss.InSnapshot && !v.pastPayments {
-		for _, g := range v.q.stripes {
-			v.joinedAtGap[g] = g.joined
-		}
-	}
-}
-
-func (v *salvage) Apply(version int, data []byte) error {
-	rec, err := v.decode(version, data)
-	if err != nil {
-		return err
-	}
-	v.pastPayments = version > 1 && rec.Kind == record.Remembered
-	if !v.hasGap {
-		return v.applyDecoded(rec)
-	}
-	switch rec.Kind {
-	case record.SnapshotEnd:
-		return nil
-	case record.Submit:
-		v.submitted[rec.ID] = true
-		delete(v.missing, rec.ID)
-		delete(v.canceled, rec.ID)
-	case record.Update, record.Finish:
-		v.noteIfSubmitIsLost(rec)
-	case record.CancelGroup:
-		for m := v.q.headOf(rec.Group); m != nil; {
-			s, e := m.shard, m.entry()
-			m = m.following()
-			if v.doubtful(e) {
-				v.canceled[e.id] = true // it may have been paid before, and so must not read as canceled
-			} else {
-				v.remove(s, e, StateCanceled, nil, instant(rec.ForgetAt))
-			}
-		}
-		return nil
-	}
-	return v.applyDecoded(rec)
-}
-
-// noteIfSubmitIsLost keeps what a record says of a payment that isn't in the queue. If it is
-// finished, the id stays used, even without a fingerprint to tell a duplicate from a conflict.
-//
-// The id may read as canceled by mistake. In a snapshot's overlap, a CancelGroup also removes
-// the payments that joined the group later, and only their submits would bring them back.
-func (v *salvage) noteIfSubmitIsLost(rec *record.Record) {
-	s, hash := v.q.shardOf(rec.ID), v.q.hasher.Hash(rec.ID)
-	e, finished := s.find(rec.ID, v.now)
-	lost := e == nil && (finished.State == 0 || v.lostInLog && State(finished.State) == StateCanceled)
-	if rec.Kind == record.Update {
-		if lost {
-			v.missing[rec.ID] = true
-		}
-		return
-	}
-	delete(v.missing, rec.ID)
-	delete(v.submitted, rec.ID)
-	if lost && instant(rec.ForgetAt) > v.now {
-		v.dropFinished(s, hash, rec.ID)
-		s.remember(hash, rec.ID, &idset.Finished{State: rec.State, Fingerprint: finished.Fingerprint, ForgetAt: rec.ForgetAt, Outcome: rec.Outcome})
-	}
-}
-
-// The reasons of the payments that a salvage holds back.
-const (
-	reasonDoubtful   = "salvaged: the journal is damaged, and this payment may already have been paid or canceled"
-	reasonFinished   = "salvaged: the journal is damaged, and this payment was either paid or canceled with its group, so it must not be delivered"
-	reasonAhead      = "salvaged: the journal is damaged, and a later payment of this group may already have been paid, canceled or rejected"
-	reasonOrphaned   = "salvaged: the journal is damaged, and an earlier payment of this group may be lost"
-	reasonIncomplete = "salvaged: the journal is damaged, and a later payment of this group may be lost"
-)
-
-// quarantine makes sure that no doubtful payment can be delivered, that none can overtake a
-// lost one of its group, and that each group has exactly one payment that isn't blocked.
-func (v *salvage) quarantine() {
-	v.q.eachEntry(func(s *shard, e *entry) {
-		if e.member == nil && (v.doubtful(e) || e.state == StateBlocked) {
-			v.holdBack(s, e, StateDead, reasonDoubtful)
-		}
-	})
-	for _, g := range v.q.stripes {
-		for head := range g.heads {
-			var reason string
-			if head.following() != nil && head.order <= v.joinedAtGap[g] {
-				reason = reasonIncomplete
-			}
-			for m := head.following(); m != nil; m = m.following() {
-				if e := m.entry(); v.doubtful(e) || e.state != StateBlocked {
-					v.holdBack(m.shard, e, StateBlocked, reasonDoubtful)
-					reason = reasonAhead
-				}
-			}
-			if e := head.entry(); v.doubtful(e) {
-				reason = reasonDoubtful
-			} else if e.state == StateBlocked {
-				reason = reasonOrphaned
-			}
-			if reason != "" {
-				v.holdBack(head.shard, head.entry(), StateDead, reason)
-			}
-		}
-	}
-}
-
-func (v *salvage) holdBack(s *shard, e *entry, state State, reason string) {
-	if v.canceled[e.id] {
-		reason = reasonFinished
-	}
-	if earlier := e.reason(); earlier != "" && !strings.HasPrefix(earlier, "salvaged:") {
-		reason += "; before that: " + earlier
-	}
-	s.setReason(e, spec.TrimReason(reason))
-	e.delivered = true
-	s.leaveState(e)
-	s.enterState(e, state, v.now)
-	v.report.Doubtful++
 }

@@ -4,16 +4,13 @@ import (
 	"cmp"
 	"context"
 	"io"
-	"maps"
 	"math/bits"
 	"slices"
 	"time"
 
 	"github.com/payq/payq/internal/export"
 	"github.com/payq/payq/internal/idset"
-	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/record"
-	"github.com/payq/payq/internal/spec"
 )
 
 // Export writes the queue's unfinished payments and finished ids to w as JSON Lines,
@@ -355,61 +352,4 @@ func (times forgetTimes) share(t, now instant) instant {
 	}
 	step := instant(1) << max(bits.Len64(uint64(t-now))-5, 0)
 	return (t + step - 1) / step * step
-}
-
-// SalvageReport says what [Salvage] has written, and what it couldn't read.
-type SalvageReport struct {
-	// Unfinished and Finished count the payments and the finished ids in the export.
-	Unfinished, Finished int
-	// Doubtful counts the unfinished payments that the damage has put in doubt. Each is a dead
-	// letter or is blocked behind one, and has a Reason that begins with "salvaged:".
-	Doubtful int
-	// Lost lists the damage. It is empty if the journal is whole.
-	Lost []LostRange
-	// Missing lists, sorted, the ids of payments whose submits are lost, and that later records
-	// mention without finishing them. The lost ranges may have held other payments too.
-	Missing []string
-}
-
-// A LostRange is a part of a journal's file that [Salvage] couldn't use.
-type LostRange struct {
-	// File is the file's name within the journal's directory. It is empty if that isn't known.
-	File string
-	// Offset and Length are in bytes. Length is zero where it isn't known.
-	Offset, Length int64
-	// Reason says what is wrong there.
-	Reason string
-}
-
-// Salvage writes an export of the journal in dir, which [Queue.Import] reads. It changes no
-// file, so it works on a full or read-only disk, and it reads on past damage. A journal that
-// is open gets [ErrLocked].
-//
-// A payment whose ack or cancel the damage could hide comes out as a dead letter, or blocked
-// behind one, so that it isn't paid until a person has looked. So does one that could overtake
-// a lost payment of its group. Payments and finished ids whose own records are damaged are
-// left out, and a new queue will accept those ids again.
-func Salvage(ctx context.Context, dir string, w io.Writer) (SalvageReport, error) {
-	if err := spec.ContextErr(ctx); err != nil {
-		return SalvageReport{}, err
-	}
-	v := newSalvage()
-	clean, err := journal.Salvage(ctx, dir, v)
-	if err != nil {
-		return SalvageReport{}, err
-	}
-	if err := v.verify(); err != nil && !v.hasGap {
-		v.Lose(journal.Loss{Cause: err, InLog: true})
-	}
-	if v.hasGap {
-		v.quarantine()
-	}
-	q := v.closedQueue(clean)
-	stats, err := q.Stats(ctx)
-	if err != nil {
-		return SalvageReport{}, err
-	}
-	v.report.Unfinished, v.report.Finished = stats.Ready+stats.Delayed+stats.Blocked+stats.InFlight+stats.Dead, stats.Remembered
-	v.report.Missing = slices.Sorted(maps.Keys(v.missing))
-	return v.report, q.Export(ctx, w)
 }
