@@ -195,6 +195,9 @@ func finishedBytes(ids, idBytes int) int64 { return int64(ids*rememberOverheadBy
 // finishingBytes is the change in a snapshot's size when e finishes.
 func finishingBytes(e *entry) int64 { return finishedBytes(1, len(e.id)) - unfinishedBytes(e) }
 
+// writeSnapshot is a journal.SnapshotFunc. It locks one shard at a time, briefly, and
+// emits only while it holds no lock.
+//
 // A compaction replaces the journal's old files with a snapshot of the live queue. Calls
 // go on while the snapshot is taken, so it shows each payment at a different moment. A
 // replay still ends in exactly the live state, because of how the log overlaps it:
@@ -215,9 +218,6 @@ func finishingBytes(e *entry) int64 { return finishedBytes(1, len(e.id)) - unfin
 //     a group just those payments that went there in the live queue.
 //
 // The journal syncs the whole overlap before it uses the snapshot.
-
-// writeSnapshot is a journal.SnapshotFunc. It locks one shard at a time, briefly, and
-// emits only while it holds no lock.
 func (q *Queue) writeSnapshot(emit func(data []byte) error) error {
 	// A CancelGroup whose record is in the old files may still be removing its payments.
 	q.awaitStripes()

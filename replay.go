@@ -16,13 +16,16 @@ import (
 )
 
 // Open returns the queue kept in the directory dir, and makes the directory if it
-// is missing. It is the queue of [New] with a journal: a call that changes a
-// payment's fate succeeds only once that is synced to disk, and waits for the
-// sync whatever its context does.
+// is missing. It is the queue of [New] with a journal: a submit, an ack and every
+// other call that decides what becomes of a payment returns only after its change
+// is synced to disk, even if its context ends meanwhile.
 //
 // Leases that were live when the queue stopped end as expired. After a crash,
 // every payment that could have been handed out counts as possibly delivered.
 // The settings, Shards too, may differ from those of the last Open.
+//
+// Open upgrades a journal of an older format. Older versions of payq can't open it
+// afterwards.
 //
 // A directory has one owner at a time, and a second gets [ErrLocked]. A damaged
 // journal gets [ErrCorrupt], and one of a newer format [errors.ErrUnsupported];

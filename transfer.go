@@ -16,9 +16,10 @@ import (
 // Export writes the queue's unfinished payments and finished ids to w as JSON Lines,
 // which [Queue.Import] of any backend reads. Bodies, headers and results are included.
 //
-// Calls go on meanwhile, and no lock is held while w is written. Each id that the queue
-// knows throughout comes exactly once, in a state that it had during the call, and each
-// group comes in its order. Export still answers after [Queue.Close].
+// Other calls keep working meanwhile, and no lock is held while w is written. Each id that
+// the queue knows for the whole of the call appears exactly once, in a state that it had
+// during the call, and each group's payments appear in order. Export still answers after
+// [Queue.Close].
 //
 // After an error, what was written lacks its last line, and Import refuses it as cut short.
 func (q *Queue) Export(ctx context.Context, w io.Writer) error {
@@ -180,10 +181,11 @@ func finishedEntry(id string, f idset.Finished) export.Entry {
 }
 
 // Import adds the payments and finished ids of an export, and returns how many it added,
-// even with an error. Leases end as expired, and later leases have higher generations than
-// the exported queue's. Capacity refuses nothing, and a pause isn't carried over.
+// even with an error. A payment that was in flight is treated as if its lease had expired,
+// and later leases have higher generations than the exported queue's. Import ignores
+// Capacity, and doesn't carry a pause over.
 //
-// An id that the queue already knows as the same payment is passed over, so an import that
+// An id that the queue already knows as the same payment is skipped, so an import that
 // was interrupted can be repeated. Import stops with [ErrConflict] at an id that the queue
 // knows as another payment, at one that the export has finished and the queue hasn't, and at
 // a dead letter whose group already has payments here. It stops with [ErrCorrupt] at a line
