@@ -103,7 +103,7 @@ func TestMissingProgramSkipsButFailsInCI(t *testing.T) {
 func TestMissingNamesEveryProgramInOneLine(t *testing.T) {
 	hidePrograms(t)
 	require.ErrorIs(t, Missing(), ErrNotInstalled)
-	assert.Regexp(t, "^.*install postgresql.*install pgbouncer.*install chromium.*$", Missing().Error())
+	assert.Regexp(t, "^.*install postgresql.*install pgbouncer.*install chromium.*install prometheus.*$", Missing().Error())
 
 	t.Setenv(EnvBin, t.TempDir())
 	require.ErrorContains(t, Missing(), EnvBin)

@@ -1,4 +1,4 @@
-// Command missing says what to install so that no PostgreSQL or browser test is skipped,
+// Command missing says what to install so that no test is skipped for lack of a program,
 // because go test doesn't show why it skips.
 package main
 
