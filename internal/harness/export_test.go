@@ -48,7 +48,7 @@ func TestExportsTakenUnderLoadLoseNoIDAndDisturbNoCall(t *testing.T) {
 				exports = append(exports, out.Bytes())
 			}}, nil
 		}})
-		require.Zero(t, report.ViolationCount, report)
+		require.Equal(t, Passed, report.Verdict, report)
 		require.Greater(t, len(exports), 2)
 
 		var earlier map[string]bool // whether each id was finished
