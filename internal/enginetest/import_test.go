@@ -13,33 +13,17 @@ import (
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/export"
 	"github.com/payq/payq/internal/journal/memfs"
+	"github.com/payq/payq/internal/queuetest"
 )
-
-func exportOf(t *testing.T, generation uint64, entries ...export.Entry) *bytes.Buffer {
-	var out bytes.Buffer
-	w, err := export.NewWriter(&out, generation)
-	require.NoError(t, err)
-	for i := range entries {
-		require.NoError(t, w.Write(&entries[i]))
-	}
-	require.NoError(t, w.Close())
-	return &out
-}
-
-func inMemory(t *testing.T, cfg payq.Config) journaled {
-	q, err := payq.New(cfg)
-	require.NoError(t, err)
-	return adoptJournal(t, q, nil)
-}
 
 func TestAnImportAndItsGenerationSurviveEveryStop(t *testing.T) {
 	const generation = 1 << 62
 	afterEveryStop(t, func(t *testing.T) journaled {
 		q, now := openJournal(t, memfs.New(), payq.Config{}), time.Now()
-		require.NoError(t, errorOf(q.Import(t.Context(), exportOf(t, generation,
+		q.MustImport(queuetest.ExportAbove(generation,
 			export.Entry{ID: "paid", State: export.Completed, Fingerprint: 1, Amount: 1, SubmittedAt: now, FinishedAt: now, Result: "ok"},
 			export.Entry{ID: "g/1", Group: "g", State: export.InFlight, Amount: 1, SubmittedAt: now, At: now, Deliveries: 2},
-			export.Entry{ID: "g/2", Group: "g", State: export.Blocked, Amount: 1, SubmittedAt: now}))))
+			export.Entry{ID: "g/2", Group: "g", State: export.Blocked, Amount: 1, SubmittedAt: now}))
 		return q
 	}, func(t *testing.T, fs *memfs.FS) {
 		q := openJournal(t, fs, payq.Config{})
@@ -63,10 +47,8 @@ func TestAnExportKeepsTheOrderOfPaymentsWithEqualTimes(t *testing.T) {
 			old.MustSubmit(delayedJournalPayment(fmt.Sprint(delay, "second"), delay))
 			want = append(want, fmt.Sprint(delay, "first"), fmt.Sprint(delay, "second"))
 		}
-		var out bytes.Buffer
-		require.NoError(t, old.Export(t.Context(), &out))
 		q := inMemory(t, payq.Config{Shards: 1})
-		require.NoError(t, errorOf(q.Import(t.Context(), &out)))
+		q.MustImport(old.MustExport())
 		time.Sleep(time.Minute)
 		assert.Equal(t, want, q.Drain())
 	})
@@ -79,10 +61,8 @@ func TestImportedIDsWithManyForgetTimesShareAFewAndAreNeverForgottenEarly(t *tes
 			entries = append(entries, export.Entry{ID: fmt.Sprint(i), State: export.Completed, ForgetAt: time.Now().Add(time.Hour + time.Duration(i)*time.Second)})
 		}
 		q := inMemory(t, payq.Config{})
-		require.NoError(t, errorOf(q.Import(t.Context(), exportOf(t, 0, entries...))))
-		var out bytes.Buffer
-		require.NoError(t, q.Export(t.Context(), &out))
-		got, times := entriesOf(t, &out), map[time.Time]bool{}
+		q.MustImport(queuetest.ExportOf(entries...))
+		got, times := queuetest.ReadExport(t, q.MustExport()), map[time.Time]bool{}
 		require.Len(t, got, len(entries))
 		for _, e := range got {
 			var i int
@@ -97,7 +77,7 @@ func TestImportedIDsWithManyForgetTimesShareAFewAndAreNeverForgottenEarly(t *tes
 
 func TestNoLeaseGetsAnImportedGenerationBeforeThatIsSynced(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		q, file := openJournal(t, memfs.New(), payq.Config{}), exportOf(t, 1<<62)
+		q, file := openJournal(t, memfs.New(), payq.Config{}), bytes.NewReader(queuetest.ExportAbove(1<<62))
 		q.submit("a")
 		syncs := holdUp(q.fs, memfs.Sync)
 		imported := beginCall(func() error { return errorOf(q.Import(t.Context(), file)) })

@@ -1,7 +1,6 @@
 package enginetest
 
 import (
-	"encoding/binary"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -235,33 +234,4 @@ func uncompacted(t *testing.T, fs *memfs.FS, history map[string][]byte) *memfs.F
 		whole = unsealed(t, whole)
 	}
 	return whole
-}
-
-// recordsOf reads a file that is no longer written to.
-func recordsOf(file []byte) (records []string) {
-	const headerBytes, frameBytes = 64, 8
-	for frames := file[headerBytes:]; len(frames) > 0; {
-		end := frameBytes + int(binary.LittleEndian.Uint32(frames[4:]))
-		records, frames = append(records, string(frames[frameBytes:end])), frames[end:]
-	}
-	return records
-}
-
-// sealed returns fs as if its last stop had been a Close.
-func sealed(t *testing.T, fs *memfs.FS) *memfs.FS {
-	require.NoError(t, openLog(t, fs).Close())
-	return fs
-}
-
-// unsealed returns fs as if its last stop had been a kill.
-func unsealed(t *testing.T, fs *memfs.FS) *memfs.FS {
-	log := openLog(t, fs)
-	defer func() { require.NoError(t, log.Close()) }()
-	return memfs.FromFiles(fs.Files())
-}
-
-func openLog(t *testing.T, fs *memfs.FS) *journal.Log {
-	log, _, err := journal.Open(journalDir, journal.Options{FS: fs}, func(int, []byte) error { return nil })
-	require.NoError(t, err)
-	return log
 }

@@ -34,20 +34,20 @@ var mayBeFinal = map[string]bool{
 
 func changeKind(op memfs.Op, name string) string { return string(op) + path.Ext(name) }
 
-// wrecks returns what a kill would leave now, and a power cut that drops or tears what isn't synced.
-func (p *progress) wrecks(fs *memfs.FS, rng *rand.Rand, when string) []wreck {
-	return []wreck{
-		p.wreck("a kill "+when, outlivesAKill, func() *memfs.FS { return memfs.FromFiles(fs.Files()) }),
-		p.wreck("a power cut "+when, outlivesAPowerCut, func() *memfs.FS { return fs.PowerCut(nil) }),
-		p.wreck("a tearing power cut "+when, outlivesAPowerCut, func() *memfs.FS { return fs.PowerCut(rng) }),
+// crashImages returns what a kill would leave now, and a power cut that drops or tears what isn't synced.
+func (p *progress) crashImages(fs *memfs.FS, rng *rand.Rand, when string) []crashImage {
+	return []crashImage{
+		p.capture("a kill "+when, outlivesAKill, func() *memfs.FS { return memfs.FromFiles(fs.Files()) }),
+		p.capture("a power cut "+when, outlivesAPowerCut, func() *memfs.FS { return fs.PowerCut(nil) }),
+		p.capture("a tearing power cut "+when, outlivesAPowerCut, func() *memfs.FS { return fs.PowerCut(rng) }),
 	}
 }
 
-// key holds all that the check of a wreck depends on.
-func (c wreck) key() string {
+// key holds all that the check of an image depends on.
+func (c crashImage) key() string {
 	key := fmt.Append(nil, c.second)
-	for _, floors := range c.floors {
-		key = fmt.Append(key, " ", floors[c.kept], floors[outlivesAKill])
+	for _, promised := range c.promised {
+		key = fmt.Append(key, " ", promised[c.kept], promised[outlivesAKill])
 	}
 	files := c.fs.Files()
 	for _, name := range slices.Sorted(maps.Keys(files)) {
@@ -57,7 +57,7 @@ func (c wreck) key() string {
 }
 
 func crashAtEveryChange(t *testing.T, w *workload) {
-	var wrecks []wreck
+	var images []crashImage
 	kinds := map[string]bool{}
 	atClock(t, 0, func(t *testing.T) {
 		var mu sync.Mutex
@@ -66,22 +66,22 @@ func crashAtEveryChange(t *testing.T, w *workload) {
 			mu.Lock()
 			defer mu.Unlock()
 			kinds[changeKind(op, name)] = true
-			wrecks = append(wrecks, p.wrecks(fs, rng, fmt.Sprintf("before the %s of %s", op, name))...)
+			images = append(images, p.crashImages(fs, rng, fmt.Sprintf("before the %s of %s", op, name))...)
 			return nil
 		})
 		require.NoError(t, w.run(fs, p))
-		wrecks = append(wrecks, p.wrecks(fs, rng, "after Close")...)
+		images = append(images, p.crashImages(fs, rng, "after Close")...)
 	})
 	require.ElementsMatch(t, changeKinds, slices.Collect(maps.Keys(kinds)))
 	// Many crashes leave the same files under the same promises, and one check does for them all.
 	checked := map[string]bool{}
-	for _, c := range wrecks {
+	for _, c := range images {
 		if key := c.key(); !checked[key] {
 			checked[key] = true
 			w.check(t, c, 1+len(checked)%4)
 		}
 	}
-	t.Logf("%d crashes, of which %d differ", len(wrecks), len(checked))
+	t.Logf("%d crashes, of which %d differ", len(images), len(checked))
 }
 
 func TestJournalKeepsItsPromisesThroughACrashAtEveryChange(t *testing.T) {
@@ -96,7 +96,7 @@ func TestJournalKeepsItsPromisesToConcurrentCallersThroughACrashAtEveryChange(t 
 
 // failChange fails the nth change of a kind, and returns nothing if the workload makes
 // fewer. A full disk stays full until the queue is closed, and an I/O error passes.
-func failChange(t *testing.T, w *workload, kind string, nth int64, fault syscall.Errno) (wrecks []wreck) {
+func failChange(t *testing.T, w *workload, kind string, nth int64, fault syscall.Errno) (images []crashImage) {
 	atClock(t, 0, func(t *testing.T) {
 		var seen atomic.Int64
 		fs, p := memfs.New(), w.newProgress()
@@ -125,25 +125,25 @@ func failChange(t *testing.T, w *workload, kind string, nth int64, fault syscall
 		}
 		assert.Zero(t, fs.Handles(), when)
 		rng := rand.New(rand.NewPCG(3, uint64(nth)))
-		wrecks = []wreck{
-			p.wreck("a power cut "+when, outlivesAPowerCut, func() *memfs.FS { return fs.PowerCut(rng) }),
-			p.wreck("a restart "+when, outlivesAKill, func() *memfs.FS { return fs }),
+		images = []crashImage{
+			p.capture("a power cut "+when, outlivesAPowerCut, func() *memfs.FS { return fs.PowerCut(rng) }),
+			p.capture("a restart "+when, outlivesAKill, func() *memfs.FS { return fs }),
 		}
 	})
-	return wrecks
+	return images
 }
 
 func failEveryChange(t *testing.T, w *workload, fault syscall.Errno) {
 	failures := 0
 	for _, kind := range changeKinds {
 		for nth := int64(1); ; nth++ {
-			wrecks := failChange(t, w, kind, nth, fault)
-			if wrecks == nil {
+			images := failChange(t, w, kind, nth, fault)
+			if images == nil {
 				require.Greater(t, nth, int64(1), "the workload has no %s", kind)
 				break
 			}
 			failures++
-			for _, c := range wrecks {
+			for _, c := range images {
 				w.check(t, c, 2)
 			}
 		}

@@ -26,7 +26,6 @@ import (
 // that a crash could leave by cutting that call's records short.
 func lastWrite(q journaled, call func(), visit func(*memfs.FS)) {
 	end := func() int {
-		const headerBytes, frameBytes = 64, 8
 		size := headerBytes
 		for _, record := range journalRecords(q.T, q.fs.Files()) {
 			size += frameBytes + len(record)
@@ -73,7 +72,7 @@ func TestJournalCutInsideAGroupsChangeLeavesAllOfItOrNone(t *testing.T) {
 			q.submit("g/1", "g/2", "g/3")
 			m := q.take("g/1")
 			// The sync mark would call a cut before the last sync damage, so it must not move.
-			header := q.fs.Files()[journalSegment][:64]
+			header := q.fs.Files()[journalSegment][:headerBytes]
 			outcomes := map[string]bool{}
 			lastWrite(q, func() { require.NoError(t, test.change(q, m)) }, func(fs *memfs.FS) {
 				files := fs.Files()

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"math/rand/v2"
 	"os"
-	"path/filepath"
 	"slices"
 	"testing"
 	"time"
@@ -32,17 +31,6 @@ func copyOfFixture(t *testing.T) string {
 }
 
 func fixtureFiles(t testing.TB) map[string][]byte { return filesIn(t, fixtureDir) }
-
-func filesIn(t testing.TB, dir string) map[string][]byte {
-	entries, err := os.ReadDir(dir)
-	require.NoError(t, err)
-	files := map[string][]byte{}
-	for _, entry := range entries {
-		files[entry.Name()], err = os.ReadFile(filepath.Join(dir, entry.Name()))
-		require.NoError(t, err)
-	}
-	return files
-}
 
 func fixtureMinute(n time.Duration) time.Time { return bubbleEpoch.Add(n * time.Minute) }
 

@@ -71,20 +71,6 @@ var senselessRecords = map[string]struct {
 	"a remembered id that's long":  {[]string{"\x06\x80\x02" + strings.Repeat("a", 256) + rawRememberOfA[3:]}, "malformed"},
 }
 
-// journalOf returns a sealed journal of these records, but for empty ones.
-func journalOf(t *testing.T, records []string) *memfs.FS {
-	fs := memfs.New()
-	log, _, err := journal.Open(journalDir, journal.Options{FS: fs}, nil)
-	require.NoError(t, err)
-	for _, record := range records {
-		if record != "" {
-			log.Append([]byte(record), 0)
-		}
-	}
-	require.NoError(t, log.Close())
-	return fs
-}
-
 func TestJournalWithASenselessRecordIsCorrupt(t *testing.T) {
 	for name, test := range senselessRecords {
 		t.Run(name, func(t *testing.T) {

@@ -80,6 +80,13 @@ func openRealJournal(t *testing.T, dir string, cfg payq.Config) journaled {
 	return adoptJournal(t, q, nil)
 }
 
+// inMemory returns a queue without a journal, which has the same helpers but can't be stopped and reopened.
+func inMemory(t *testing.T, cfg payq.Config) journaled {
+	q, err := payq.New(cfg)
+	require.NoError(t, err)
+	return adoptJournal(t, q, nil)
+}
+
 // The three ways to stop. Each returns the files that the next Open finds.
 
 func (q journaled) closed() *memfs.FS {
@@ -95,21 +102,6 @@ var journalStops = map[string]func(journaled) *memfs.FS{
 	"closed":    journaled.closed,
 	"killed":    journaled.killed,
 	"power cut": journaled.powerCut,
-}
-
-// compacted returns a copy of a journal in which a snapshot has replaced every
-// record, and which still shows how it stopped.
-func compacted(t *testing.T, fs *memfs.FS) *memfs.FS {
-	t.Helper()
-	fs = memfs.FromFiles(fs.Files())
-	q, clean, err := engine.Replay(journalDir, journal.Options{FS: fs})
-	require.NoError(t, err)
-	require.NoError(t, engine.Compact(q, func() {}))
-	require.NoError(t, engine.Log(q).Close())
-	if !clean {
-		return unsealed(t, fs)
-	}
-	return fs
 }
 
 // afterEveryStop runs before, stops the queue that it returns in each way, and gives
@@ -204,13 +196,4 @@ func beginCall(call func() error) <-chan error {
 	return result
 }
 
-// journalRecords returns the records of a journal, and leaves its files alone.
-func journalRecords(t testing.TB, files map[string][]byte) (records [][]byte) {
-	log, _, err := journal.Open(journalDir, journal.Options{FS: memfs.FromFiles(files)}, func(_ int, record []byte) error {
-		records = append(records, append([]byte(nil), record...))
-		return nil
-	})
-	require.NoError(t, err)
-	require.NoError(t, log.Close())
-	return records
-}
+func errorOf[T any](_ T, err error) error { return err }

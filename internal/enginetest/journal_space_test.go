@@ -2,8 +2,6 @@ package enginetest
 
 import (
 	"fmt"
-	"os"
-	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -136,17 +134,6 @@ func TestJournalOfANearlyEmptyQueueSettlesBelow64MiB(t *testing.T) {
 	})
 }
 
-func directoryBytes(t *testing.T, dir string) (total int64) {
-	entries, err := os.ReadDir(dir)
-	require.NoError(t, err)
-	for _, entry := range entries {
-		info, err := entry.Info()
-		require.NoError(t, err)
-		total += info.Size()
-	}
-	return total
-}
-
 func TestJournalSlowsBatchesThatWouldOutrunItsCompactions(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const callers, batch, stallBytes = 8, 20, 4 * smallSlackBytes
@@ -189,12 +176,6 @@ func TestJournalSlowsBatchesThatWouldOutrunItsCompactions(t *testing.T) {
 
 // It measures the heap, so it must not be parallel.
 func TestJournalOpensWithoutHoldingIDsThatAreLongForgotten(t *testing.T) {
-	heap := func() int64 {
-		var stats runtime.MemStats
-		runtime.GC()
-		runtime.ReadMemStats(&stats)
-		return int64(stats.HeapAlloc)
-	}
 	const count = 20_000
 	records := make([]string, 0, 2*count)
 	for i := range count {
@@ -203,12 +184,13 @@ func TestJournalOpensWithoutHoldingIDsThatAreLongForgotten(t *testing.T) {
 	}
 	fs := journalOf(t, records)
 	var replayed int64
-	before := heap()
+	before := liveHeapBytes()
 	fs.SetHook(func(memfs.Op, string) error { // the first change follows the replay
-		replayed = heap()
+		replayed = liveHeapBytes()
 		fs.SetHook(nil)
 		return nil
 	})
 	openJournal(t, fs, payq.Config{Shards: 1})
+	require.Positive(t, replayed, "the heap was never measured")
 	assert.Less(t, replayed-before, int64(count*127/2))
 }

@@ -161,8 +161,6 @@ func workloadStatus(q journaled, id string) payq.Status {
 	return q.status(id)
 }
 
-func errorOf[T any](_ T, err error) error { return err }
-
 // A workload is some callers' scripts, and every state that they take a queue through.
 type workload struct {
 	callers, rounds int
@@ -193,9 +191,7 @@ func (w *workload) scripts() []*script {
 func newWorkload(t *testing.T, callers, rounds int) *workload {
 	w := &workload{callers: callers, rounds: rounds}
 	atClock(t, 0, func(t *testing.T) {
-		inMemory, err := payq.New(workloadConfig)
-		require.NoError(t, err)
-		q, scripts := adoptJournal(t, inMemory, nil), w.scripts()
+		q, scripts := inMemory(t, workloadConfig), w.scripts()
 		observe := func() {
 			state := map[string]payq.Status{}
 			for _, s := range scripts {
@@ -208,7 +204,7 @@ func newWorkload(t *testing.T, callers, rounds int) *workload {
 		for second := range scripts[0].calls {
 			observe()
 			for _, s := range scripts {
-				require.NoError(t, s.calls[second].run(inMemory), "second %d", second)
+				require.NoError(t, s.calls[second].run(q.Queue), "second %d", second)
 			}
 			observe()
 			time.Sleep(time.Second)
@@ -219,21 +215,22 @@ func newWorkload(t *testing.T, callers, rounds int) *workload {
 	return w
 }
 
-// progress holds, for each caller and promise, the state after the last call that made it.
+// progress records what the callers have been promised. For each caller and kind of promise, it
+// holds the index in workload.states of the state after the last call that made that promise.
 type progress struct {
-	mu     sync.Mutex
-	floors [][outlivesAPowerCut + 1]int
+	mu       sync.Mutex
+	promised [][outlivesAPowerCut + 1]int
 }
 
 func (w *workload) newProgress() *progress {
-	return &progress{floors: make([][outlivesAPowerCut + 1]int, w.callers)}
+	return &progress{promised: make([][outlivesAPowerCut + 1]int, w.callers)}
 }
 
 func (p *progress) note(caller, second int, made promise) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for kept := range made + 1 {
-		p.floors[caller][kept] = 2*second + 1
+		p.promised[caller][kept] = 2*second + 1
 	}
 }
 
@@ -270,22 +267,22 @@ func (w *workload) run(fs *memfs.FS, p *progress) error {
 	return nil
 }
 
-// A wreck is what a crash left, and what had been promised by then.
-type wreck struct {
-	fs     *memfs.FS
-	cause  string
-	second int
-	floors [][outlivesAPowerCut + 1]int
-	kept   promise // the weakest that this kind of crash must keep
+// A crashImage is what a crash left, and what had been promised by then.
+type crashImage struct {
+	fs       *memfs.FS
+	cause    string
+	second   int
+	promised [][outlivesAPowerCut + 1]int
+	kept     promise // the weakest that this kind of crash must keep
 }
 
-// wreck reads the promises before the files, so that the files are no older.
-func (p *progress) wreck(cause string, kept promise, files func() *memfs.FS) wreck {
+// capture reads the promises before the files, so that the files are no older.
+func (p *progress) capture(cause string, kept promise, files func() *memfs.FS) crashImage {
 	p.mu.Lock()
-	floors := slices.Clone(p.floors)
+	promised := slices.Clone(p.promised)
 	p.mu.Unlock()
 	second := int(time.Since(bubbleEpoch) / time.Second)
-	return wreck{files(), fmt.Sprintf("%s in second %d", cause, second), second, floors, kept}
+	return crashImage{files(), fmt.Sprintf("%s in second %d", cause, second), second, promised, kept}
 }
 
 // restarted is what a restart at now makes of a payment, but for Delivered.
@@ -300,23 +297,23 @@ func restarted(s payq.Status, now time.Time) payq.Status {
 	return s
 }
 
-// check reopens a wreck at the time of its crash. Each payment must be as its
+// check reopens an image at the time of its crash. Each payment must be as its
 // caller was last promised, or as a call since then left it.
-func (w *workload) check(t *testing.T, c wreck, shards int) {
+func (w *workload) check(t *testing.T, c crashImage, shards int) {
 	atClock(t, time.Duration(c.second)*time.Second, func(t *testing.T) {
 		recovered, err := engine.Open(journalDir, payq.Config{Shards: shards}, journal.Options{FS: c.fs, SegmentBytes: 4 << 10})
 		require.NoError(t, err, c.cause)
 		q, now := adoptJournal(t, recovered, c.fs), time.Now().UTC()
 		for id := range w.states[0] {
-			floors, got := c.floors[id[0]-'0'], workloadStatus(q, id)
-			allowed := w.states[floors[c.kept] : 2*c.second+2]
+			promised, got := c.promised[id[0]-'0'], workloadStatus(q, id)
+			allowed := w.states[promised[c.kept] : 2*c.second+2]
 			if got.State == payq.StateInFlight || !slices.ContainsFunc(allowed, func(state map[string]payq.Status) bool {
 				want, got := restarted(state[id], now), restarted(got, now)
 				return want.State == got.State && want.Deliveries == got.Deliveries && reflect.DeepEqual(want, got) // the quick tests first
 			}) {
 				t.Fatalf("%s: %s is\n%+v\nand was promised as\n%+v", c.cause, id, got, allowed[0][id])
 			}
-			seen := w.states[floors[outlivesAKill]][id]
+			seen := w.states[promised[outlivesAKill]][id]
 			if seen.Delivered && seen.SubmittedAt.Equal(got.SubmittedAt) && !got.Delivered && got.State != payq.StateCompleted {
 				t.Fatalf("%s: %s was handed out, and claims that it wasn't", c.cause, id)
 			}

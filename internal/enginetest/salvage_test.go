@@ -2,9 +2,7 @@ package enginetest
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -21,17 +19,9 @@ import (
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/export"
 	"github.com/payq/payq/internal/journal/memfs"
+	"github.com/payq/payq/internal/queuetest"
 	"github.com/payq/payq/internal/readonly"
 )
-
-// writeFiles puts a journal's files into a real directory.
-func writeFiles(t *testing.T, files map[string][]byte) (dir string) {
-	dir = t.TempDir()
-	for name, data := range files {
-		require.NoError(t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
-	}
-	return dir
-}
 
 // salvaged returns the entries that Salvage exports, by id. It checks that only a group's
 // first payment is other than blocked, and that the report counts them all.
@@ -40,7 +30,7 @@ func salvaged(t *testing.T, dir string) (map[string]export.Entry, payq.SalvageRe
 	report, err := payq.Salvage(t.Context(), dir, &out)
 	require.NoError(t, err)
 	entries, groups, doubtful := map[string]export.Entry{}, map[string]bool{}, 0
-	for _, e := range entriesOf(t, &out) {
+	for _, e := range queuetest.ReadExport(t, out.Bytes()) {
 		entries[e.ID] = e
 		if e.Group != "" && !e.Finished() {
 			require.Equal(t, groups[e.Group], e.State == export.Blocked, e.ID)
@@ -53,19 +43,6 @@ func salvaged(t *testing.T, dir string) (map[string]export.Entry, payq.SalvageRe
 	require.Len(t, entries, report.Unfinished+report.Finished)
 	require.Equal(t, doubtful, report.Doubtful)
 	return entries, report
-}
-
-func entriesOf(t *testing.T, out io.Reader) (entries []export.Entry) {
-	in, err := export.NewReader(out)
-	require.NoError(t, err)
-	for {
-		e, err := in.Next()
-		if errors.Is(err, io.EOF) {
-			return entries
-		}
-		require.NoError(t, err)
-		entries = append(entries, e)
-	}
 }
 
 // journalToDamage has a snapshot and a log, each with payments in every state. The last
@@ -230,9 +207,9 @@ func TestSalvageHoldsAGroupOfWhichASnapshotMayHaveLostAnyPayment(t *testing.T) {
 func TestSalvageHoldsNoGroupForDamageAmongASnapshotsFinishedIDs(t *testing.T) {
 	q := openJournal(t, memfs.New(), payq.Config{Shards: 1})
 	q.submit("g/1", "g/2")
-	require.NoError(t, errorOf(q.Import(t.Context(), exportOf(t, 0,
+	q.MustImport(queuetest.ExportOf(
 		export.Entry{ID: "first record", State: export.Completed, ForgetAt: time.Now().Add(time.Hour)},
-		export.Entry{ID: "second record", State: export.Completed}))))
+		export.Entry{ID: "second record", State: export.Completed}))
 	require.NoError(t, engine.Compact(q.Queue, func() {}))
 	files := q.closed().Files()
 	flip(files, firstSnapshot, "second record")
@@ -368,7 +345,7 @@ func TestSalvageTriesEachVersionOnAFileWithADamagedHeader(t *testing.T) {
 		require.NoError(t, openRealJournal(t, dir, payq.Config{}).Close()) // the old files stay in format 1
 		whole, _ := salvaged(t, dir)
 		files := filesIn(t, dir)
-		clear(files[secondSegment][:64])
+		clear(files[secondSegment][:headerBytes])
 		got, report := salvaged(t, writeFiles(t, files))
 		assert.Equal(t, whole, got)
 		assert.Len(t, report.Lost, 1)

@@ -35,11 +35,7 @@ func TestJournalStoresTheWallTimeAfterASuspend(t *testing.T) {
 func TestASuspendCountsTowardsDelaysButNotTowardsLeases(t *testing.T) {
 	for name, open := range map[string]func(*testing.T) journaled{
 		"journal": func(t *testing.T) journaled { return openJournal(t, memfs.New(), payq.Config{}) },
-		"memory": func(t *testing.T) journaled {
-			q, err := payq.New(payq.Config{})
-			require.NoError(t, err)
-			return adoptJournal(t, q, nil)
-		},
+		"memory":  func(t *testing.T) journaled { return inMemory(t, payq.Config{}) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

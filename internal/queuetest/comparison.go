@@ -46,7 +46,7 @@ var steps = []step{
 	{4, allVerbs, (*comparison).ackResult},
 	{3, basic, (*comparison).ackBatch},
 	{4, basic, (*comparison).changeVisibility},
-	{6, bubble, (*comparison).wait},
+	{6, bubble, (*comparison).passTime},
 	{4, allVerbs, (*comparison).nack},
 	{2, allVerbs, (*comparison).postpone},
 	{2, allVerbs, (*comparison).reject},

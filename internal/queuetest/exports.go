@@ -34,9 +34,10 @@ func EntryOf(p payq.Payment, state string) export.Entry {
 }
 
 // ExportOf returns an export with these lines.
-func ExportOf(entries ...export.Entry) []byte { return exportAbove(0, entries...) }
+func ExportOf(entries ...export.Entry) []byte { return ExportAbove(0, entries...) }
 
-func exportAbove(generation uint64, entries ...export.Entry) []byte {
+// ExportAbove is [ExportOf] for a queue whose receipts have reached this generation.
+func ExportAbove(generation uint64, entries ...export.Entry) []byte {
 	var file bytes.Buffer
 	w, err := export.NewWriter(&file, generation)
 	for i := range entries {

@@ -113,7 +113,7 @@ var _ = define(allVerbs, "importReplacesAnIDThatTheQueueHasForgotten", func(e *e
 
 var _ = define(allVerbs, "importRaisesGenerationsAndNeverLowersThem", func(e *env) {
 	q, f := e.open(payq.Config{}), fence{e: e, last: 4 << 60}
-	q.MustImport(exportAbove(f.last, EntryOf(InGroup("g", "imported"), export.Ready)))
+	q.MustImport(ExportAbove(f.last, EntryOf(InGroup("g", "imported"), export.Ready)))
 	q.MustAck(f.admit(q.Take("imported")))
 	for _, p := range Series("later", "g", 8) {
 		q.MustImport(ExportOf())

@@ -298,9 +298,9 @@ func (c *comparison) waitIdle() {
 	waiter.waits().givesUp()
 }
 
-// wait lets time pass. Between one and two retentions the queue chooses when to
-// forget an id, and the model follows it.
-func (c *comparison) wait() {
+// passTime advances both clocks. Between one and two retentions the queue chooses
+// when to forget an id, and the model follows it.
+func (c *comparison) passTime() {
 	d := oneOf(c, c.tick, c.tick, c.tick/2, c.duration())
 	c.note("%v passes", d)
 	time.Sleep(d)
