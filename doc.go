@@ -11,8 +11,8 @@
 // and the payment is delivered again.
 //
 // A receipt is the proof of one lease. Every delivery has a new [Receipt], and
-// [Queue.Ack] and its siblings succeed only while that receipt's lease is live. A
-// consumer that is too slow gets [ErrStaleReceipt], and changes nothing.
+// [Queue.Ack] and the other calls that take one succeed only while its lease is live.
+// A consumer that is too slow gets [ErrStaleReceipt], and changes nothing.
 //
 // A group is a set of payments that must be processed one at a time and in order,
 // such as those of one account. Only its oldest unfinished payment, called the head,

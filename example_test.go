@@ -87,6 +87,8 @@ func ExampleQueue_Submit() {
 		switch err := q.Submit(ctx, p); {
 		case err == nil:
 			fmt.Println("accepted")
+		case errors.Is(err, payq.ErrCanceled): // it matches ErrDuplicate too, so it comes first
+			fmt.Println("canceled, so use a new id")
 		case errors.Is(err, payq.ErrDuplicate):
 			fmt.Println("accepted before")
 		case errors.Is(err, payq.ErrConflict):
@@ -108,8 +110,8 @@ func ExampleQueue_SubmitBatch() {
 	defer func() { check(q.Close()) }()
 
 	err = q.SubmitBatch(context.Background(), []payq.Payment{
-		{ID: "authorise-17", Group: "order-17"}, // no amount
-		{ID: "capture-17", Group: "order-17", Amount: 4200},
+		{ID: "deposit", Group: "account-7"}, // no amount
+		{ID: "withdrawal", Group: "account-7", Amount: 300},
 		{ID: "refund-9", Amount: 500},
 	})
 	var batch *payq.BatchError
@@ -120,7 +122,7 @@ func ExampleQueue_SubmitBatch() {
 	}
 	// Output:
 	// 0 payq: invalid argument: Amount is 0, and must be above 0
-	// 1 payq: payment skipped: id "capture-17" follows a refused payment of group "order-17" in its batch
+	// 1 payq: payment skipped: id "withdrawal" follows a refused payment of group "account-7" in its batch
 	// 2 <nil>
 }
 
@@ -182,8 +184,8 @@ func ExampleReceipt_Generation() {
 func ExampleQueue_Export() {
 	ctx := context.Background()
 	old, paid := queueWithDelivery(payq.Config{},
-		payq.Payment{ID: "authorise-17", Group: "order-17", Amount: 4200},
-		payq.Payment{ID: "capture-17", Group: "order-17", Amount: 4200})
+		payq.Payment{ID: "deposit", Group: "account-7", Amount: 500},
+		payq.Payment{ID: "withdrawal", Group: "account-7", Amount: 300})
 	check(old.Ack(ctx, paid.ID, paid.Receipt))
 	check(old.Close())
 	var backup bytes.Buffer
@@ -196,7 +198,27 @@ func ExampleQueue_Export() {
 	fmt.Println(q.Submit(ctx, paid.Payment))
 	// Output:
 	// 2 <nil>
-	// payq: duplicate payment: id "authorise-17" was already accepted
+	// payq: duplicate payment: id "deposit" was already accepted
+}
+
+// An import skips the ids that the queue already has, so it can be repeated after an interruption.
+func ExampleQueue_Import() {
+	ctx := context.Background()
+	old, _ := queueWithDelivery(payq.Config{}, payq.Payment{ID: "order-17", Amount: 4200})
+	var backup bytes.Buffer
+	check(errors.Join(old.Close(), old.Export(ctx, &backup)))
+
+	q, err := payq.New(payq.Config{})
+	check(err)
+	defer func() { check(q.Close()) }()
+	for range 2 {
+		added, err := q.Import(ctx, bytes.NewReader(backup.Bytes()))
+		check(err)
+		fmt.Println(added, "added")
+	}
+	// Output:
+	// 1 added
+	// 0 added
 }
 
 func ExampleSalvage() {
@@ -232,20 +254,20 @@ func queueWithDelivery(cfg payq.Config, ps ...payq.Payment) (*payq.Queue, payq.M
 func Example_groups() {
 	ctx := context.Background()
 	q, first := queueWithDelivery(payq.Config{},
-		payq.Payment{ID: "authorise-17", Group: "order-17", Amount: 4200},
-		payq.Payment{ID: "capture-17", Group: "order-17", Amount: 4200})
+		payq.Payment{ID: "deposit", Group: "account-7", Amount: 500},
+		payq.Payment{ID: "withdrawal", Group: "account-7", Amount: 300})
 	defer func() { check(q.Close()) }()
 
 	_, err := q.TryReceive(ctx)
 	fmt.Printf("while %s is in flight: %v\n", first.ID, err)
 
 	check(q.Ack(context.WithoutCancel(ctx), first.ID, first.Receipt))
-	second, err := q.Receive(ctx, payq.FromGroup("order-17"))
+	second, err := q.Receive(ctx, payq.FromGroup("account-7"))
 	check(err)
 	fmt.Println("after its ack:", second.ID)
 	// Output:
-	// while authorise-17 is in flight: payq: no payment is ready
-	// after its ack: capture-17
+	// while deposit is in flight: payq: no payment is ready
+	// after its ack: withdrawal
 }
 
 func Example_prioritiesAndDelays() {
@@ -377,9 +399,49 @@ func ExamplePayment_notBefore() {
 	// A new date doesn't make a new payment, so moving one takes a new id.
 	rent.NotBefore = rent.NotBefore.AddDate(0, 0, 7)
 	fmt.Println("canceled before:", errors.Is(q.Submit(ctx, rent), payq.ErrCanceled))
+	rent.ID = "rent-march-2"
+	fmt.Println("under a new id:", q.Submit(ctx, rent))
 	// Output:
 	// it was delayed
 	// canceled before: true
+	// under a new id: <nil>
+}
+
+// Headers travel with a payment, but are no part of its identity.
+func ExamplePayment_headers() {
+	p := payq.Payment{ID: "order-17", Amount: 4200, Headers: map[string]string{"request": "first"}}
+	q, m := queueWithDelivery(payq.Config{}, p)
+	defer func() { check(q.Close()) }()
+
+	p.Headers["request"] = "retry"
+	fmt.Println(m.Headers["request"], errors.Is(q.Submit(context.Background(), p), payq.ErrDuplicate))
+	// Output: first true
+}
+
+// Once a finished id is forgotten, a repeat is accepted as a new payment. So a real
+// Retention must be longer than the time for which callers may retry.
+func ExampleConfig_retention() {
+	ctx := context.Background()
+	const retention = 5 * time.Millisecond
+	q, m := queueWithDelivery(payq.Config{Retention: retention}, payq.Payment{ID: "order-17", Amount: 4200})
+	defer func() { check(q.Close()) }()
+	check(q.Ack(ctx, m.ID, m.Receipt))
+
+	time.Sleep(3 * retention) // an id is forgotten after two at most
+	fmt.Println(q.Submit(ctx, m.Payment))
+	// Output: <nil>
+}
+
+func ExampleQueue_Nack() {
+	ctx := context.Background()
+	q, m := queueWithDelivery(payq.Config{MaxDeliveries: 5}, payq.Payment{ID: "order-17", Amount: 4200})
+	defer func() { check(q.Close()) }()
+
+	check(q.Nack(context.WithoutCancel(ctx), m.ID, m.Receipt, time.Minute, "gateway timeout"))
+	status, err := q.Lookup(ctx, m.ID)
+	check(err)
+	fmt.Printf("%v after attempt %d: %s\n", status.State, status.Deliveries, status.Reason)
+	// Output: delayed after attempt 1: gateway timeout
 }
 
 func ExampleQueue_Postpone() {
@@ -415,13 +477,13 @@ func ExampleQueue_Cancel() {
 func ExampleQueue_CancelGroup() {
 	ctx := context.Background()
 	q, m := queueWithDelivery(payq.Config{},
-		payq.Payment{ID: "authorise-17", Group: "order-17", Amount: 4200},
-		payq.Payment{ID: "capture-17", Group: "order-17", Amount: 4200})
+		payq.Payment{ID: "deposit", Group: "account-7", Amount: 500},
+		payq.Payment{ID: "withdrawal", Group: "account-7", Amount: 300})
 	defer func() { check(q.Close()) }()
+	check(q.Reject(context.WithoutCancel(ctx), m.ID, m.Receipt, "the account is closed"))
 
-	// The dead authorisation holds back its capture until both are canceled.
-	check(q.Reject(context.WithoutCancel(ctx), m.ID, m.Receipt, "card declined"))
-	canceled, err := q.CancelGroup(ctx, m.Group)
+	// Canceling only the dead deposit would let the withdrawal be delivered.
+	canceled, err := q.CancelGroup(ctx, "account-7")
 	check(err)
 	fmt.Println(canceled, "canceled")
 	// Output: 2 canceled
