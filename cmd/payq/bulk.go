@@ -97,6 +97,9 @@ func (a *app) changeMany(ctx context.Context, api *client, c operator.Change) er
 
 	var outcome operator.Outcome
 	if v.Total.Count > 0 {
+		if err := a.checkChangeable(); err != nil {
+			return err
+		}
 		risky := v.Salvaged > 0 || c.Action == operator.Cancel && v.MayBePaid+v.Releases > 0
 		if len(c.IDs) != 1 || risky && a.canAsk() {
 			if err := a.confirm(ctx, "Go ahead?"); err != nil {

@@ -116,11 +116,14 @@ func (a *app) migrateJournal(ctx context.Context) error {
 	if err != nil || format == journal.FormatVersion {
 		return err
 	}
+	if err := checkOwner(a.dir); err != nil {
+		return err
+	}
 	a.note("This upgrades %s from journal format %d to %d. A service built with an older payq can't open it afterwards.", a.dir, format, journal.FormatVersion)
 	if err := a.confirm(ctx, "Go ahead?"); err != nil {
 		return err
 	}
-	q, err := openAsOwner(a.dir)
+	q, err := payq.Open(a.dir, payq.Config{})
 	if err != nil {
 		return err
 	}

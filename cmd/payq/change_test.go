@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -107,6 +108,17 @@ func TestOnlyMigrateUpgradesAJournal(t *testing.T) {
 	assert.JSONEq(t, `{"up_to_date":true}`, f.run(t, 0, "migrate", "--json").out)
 	f.run(t, 0, "redrive", "--all", "--force", "--yes")
 	assert.Zero(t, f.stats(t).Dead)
+}
+
+func TestAJournalThatCannotBeChangedIsRefusedBeforeTheQuestion(t *testing.T) {
+	f, backup := releasedJournal(t), filepath.Join(t.TempDir(), "backup")
+	f.run(t, 0, "export", backup)
+	for _, args := range [][]string{{"redrive", "--all", "--force"}, {"import", backup}} {
+		r := f.run(t, 1, args...)
+		assert.Contains(t, r.log, "payq migrate")
+		assert.NotContains(t, r.log, "--yes")
+		assert.Empty(t, r.out)
+	}
 }
 
 func TestAJournalThatRanSinceItWasReadIsNotChanged(t *testing.T) {

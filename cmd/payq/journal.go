@@ -65,25 +65,26 @@ func journalFormat(dir string) (int, error) {
 	return int(binary.LittleEndian.Uint32(manifest[8:])), nil
 }
 
-// openJournal is payq.Open, except that it never upgrades a journal: the service that owns
-// it may be too old to read the result.
+// checkChangeable refuses a journal that its service could not open after a change: one in an
+// older format, which opening would upgrade, and one that checkOwner refuses.
+func checkChangeable(dir string) error {
+	format, err := journalFormat(dir)
+	if err != nil {
+		return err
+	}
+	if format > 0 && format < journal.FormatVersion {
+		return fmt.Errorf("%s is in journal format %d, and a change would upgrade it to format %d, which older programs can't open: "+
+			"upgrade the service first, or run `payq migrate`", dir, format, journal.FormatVersion)
+	}
+	return checkOwner(dir)
+}
+
+// openJournal opens a journal for a change.
 //
 // The service's settings aren't needed. A lease keeps the MaxDeliveries that it was taken
 // with, and an id its Retention. An id that is finished here is remembered for ever.
 func openJournal(dir string) (*payq.Queue, error) {
-	format, err := journalFormat(dir)
-	if err != nil {
-		return nil, err
-	}
-	if format > 0 && format < journal.FormatVersion {
-		return nil, fmt.Errorf("%s is in journal format %d, and a change would upgrade it to format %d, which older programs can't open: "+
-			"upgrade the service first, or run `payq migrate`", dir, format, journal.FormatVersion)
-	}
-	return openAsOwner(dir)
-}
-
-func openAsOwner(dir string) (*payq.Queue, error) {
-	if err := checkOwner(dir); err != nil {
+	if err := checkChangeable(dir); err != nil {
 		return nil, err
 	}
 	return payq.Open(dir, payq.Config{})

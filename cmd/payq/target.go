@@ -128,6 +128,14 @@ func (a *app) loadJournal(ctx context.Context) (j *journalQueue, err error) {
 	return j, a.adviseOnJournal(err)
 }
 
+// checkChangeable finds out what would stop a change, so that nobody is asked to confirm it in vain.
+func (t *target) checkChangeable() error {
+	if t.dir == "" {
+		return nil
+	}
+	return checkChangeable(t.dir)
+}
+
 var errNoJournal = errors.New("there is no journal")
 
 // adviseOnJournal adds what to do next to the error of reading a journal.

@@ -160,6 +160,9 @@ With - as FILE it reads standard input, through a temporary file, and needs --ye
 			if a.dryRun {
 				return a.answer(report, rows...)
 			}
+			if err := a.checkChangeable(); err != nil {
+				return err
+			}
 			_ = writeRows(a.log, rows)
 			if err := a.confirm(ctx, "Go ahead?"); err != nil {
 				return err
