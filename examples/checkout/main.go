@@ -42,7 +42,7 @@ func main() {
 // run serves and charges until ctx ends or either fails, and then stops both.
 func run(ctx context.Context, opts options) (err error) {
 	// The queues close last, so that the final requests and charges are recorded.
-	payments, err := payq.Open(opts.dir, payq.Config{MaxDeliveries: 10, Retention: keyLifetime, Capacity: opts.capacity})
+	payments, err := payq.Open(paymentsDir(opts.dir), payq.Config{MaxDeliveries: 10, Retention: keyLifetime, Capacity: opts.capacity})
 	if err != nil {
 		return err
 	}
@@ -88,6 +88,15 @@ func run(ctx context.Context, opts options) (err error) {
 	group.Go(func() error { return work(ctx, payments, authorizer(p, captures), opts) })
 	group.Go(func() error { return work(ctx, captures, capturer(p, payments), opts) })
 	return group.Wait()
+}
+
+// paymentsDir gives the payments' journal a directory of its own, because restoring a journal
+// replaces its whole directory. The first release of this program kept it in dir itself.
+func paymentsDir(dir string) string {
+	if _, err := os.Stat(filepath.Join(dir, "payq.manifest")); err == nil {
+		return dir
+	}
+	return filepath.Join(dir, "payments")
 }
 
 // work runs the handler of one of the two queues, with half of the provider's rate.

@@ -202,6 +202,28 @@ func TestRetryAfterSIGKILLGetsTheFirstAnswer(t *testing.T) {
 	require.Equal(t, http.StatusOK, p.do(http.MethodGet, "/captures/"+paid.Charge, "", "").status)
 }
 
+// Restoring a journal replaces its whole directory, which must therefore hold nothing else.
+func TestReplacingThePaymentsJournalKeepsTheCaptures(t *testing.T) {
+	dir := t.TempDir()
+	p := start(t, dir, "-latency", "0", "-flakiness", "0", "-wait", "15s")
+	charge := p.post("k", goodOrder).Charge
+	p.terminate()
+	require.NoError(t, os.Rename(filepath.Join(dir, "payments"), filepath.Join(dir, "payments.damaged")))
+
+	p = start(t, dir, "-latency", "0", "-flakiness", "0")
+	require.Equal(t, http.StatusNotFound, p.get("k").status)
+	require.Equal(t, http.StatusOK, p.do(http.MethodGet, "/captures/"+charge, "", "").status)
+}
+
+func TestJournalOfTheFirstReleaseIsStillUsed(t *testing.T) {
+	dir := t.TempDir()
+	q, err := payq.Open(dir, payq.Config{})
+	require.NoError(t, err)
+	require.NoError(t, q.Submit(t.Context(), payq.Payment{ID: "k", Amount: 1999, Currency: "EUR", Body: "tok_visa"}))
+	require.NoError(t, q.Close())
+	start(t, dir, "-latency", "0", "-flakiness", "0").awaitState("k", payq.StateCompleted)
+}
+
 func TestBadStartsNameTheirCause(t *testing.T) {
 	taken := t.TempDir()
 	other := start(t, taken)
