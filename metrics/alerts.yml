@@ -38,7 +38,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: 'Queue {{ $labels.queue }} has {{ $value | printf "%.0f" }} dead letters to redrive or cancel.'
+          summary: 'Queue {{ $labels.queue }} has {{ $value | printf "%.0f" }} dead letters to redrive, resolve or cancel.'
 
       - alert: PayqLeasesExpiring
         expr: sum by (queue) (rate(payq_expired_total[5m])) / sum by (queue) (rate(payq_delivered_total[5m])) > 0.05

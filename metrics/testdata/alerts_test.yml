@@ -42,7 +42,7 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {queue: poisoned, severity: warning}
-            exp_annotations: {summary: Queue poisoned has 2 dead letters to redrive or cancel.}
+            exp_annotations: {summary: 'Queue poisoned has 2 dead letters to redrive, resolve or cancel.'}
       - {alertname: PayqDeadLetters, eval_time: 11m}
 
   - name: expiries are a share of all processes' deliveries
