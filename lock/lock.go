@@ -47,11 +47,13 @@ type Lock struct {
 // payq.Payment's Group. The lock is renewed in the background until it is
 // released, and is free again within ttl of its holder's death.
 //
-// ctx bounds only the wait, through which [payq.ErrUnavailable] is retried.
-// A caller that gives up first withdraws its request, which takes up to two
-// seconds more if the queue doesn't answer. Waiters are served in no fixed
-// order, and the lock is not reentrant. A ttl so short that the lock keeps running
-// out before it arrives gets [payq.ErrStaleReceipt].
+// ctx bounds only the wait, during which [payq.ErrUnavailable] is retried. If ctx
+// ends, Acquire withdraws its request before it returns, which takes up to two
+// seconds if the queue doesn't answer.
+//
+// Waiters are served in no fixed order, and the lock is not reentrant. If ttl is so
+// short that the lease keeps expiring before the queue's answer arrives, Acquire
+// returns [payq.ErrStaleReceipt].
 func Acquire(ctx context.Context, q Queue, resource string, ttl time.Duration) (*Lock, error) {
 	if err := validate(ctx, q, resource, ttl); err != nil {
 		return nil, err
@@ -106,12 +108,12 @@ func (l *Lock) Context() context.Context { return l.ctx }
 // Release ends the lock's context and then frees the lock. It returns
 // [payq.ErrStaleReceipt] if the lock had run out, so that another may have held it.
 //
-// An outage or a silent connection is retried until ctx ends, for at most the longer
-// of ttl and two seconds. A ctx that has already ended, such as the lock's own, is
-// replaced by a limit of two seconds.
+// During an outage Release retries until ctx ends, but for no longer than ttl or two
+// seconds, whichever is more. If ctx has already ended, as the lock's own context
+// has, Release still tries for two seconds.
 //
-// After any other error the lock runs out within ttl, or Release can be tried
-// again. Once it has had an answer, further calls repeat that answer.
+// After nil or ErrStaleReceipt, further calls return the same result. After any other
+// error you can call Release again, or leave the lock to expire within ttl.
 func (l *Lock) Release(ctx context.Context) error {
 	if ctx == nil {
 		return spec.ContextErr(ctx)

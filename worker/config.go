@@ -30,10 +30,10 @@ type Config struct {
 	// ShutdownTimeout is how long Run waits for running handlers once it stops
 	// taking payments. Zero means 20 seconds.
 	ShutdownTimeout time.Duration
-	// Backoff gives the delay after a failed delivery, from that delivery's number.
-	// It is called concurrently, and its result is clamped to 0 to 10 years.
+	// Backoff returns the delay after a failed attempt, given the message's Deliveries.
+	// It is called concurrently, and its result is kept between 0 and 10 years.
 	// Nil means ExponentialBackoff(time.Second, 15*time.Minute), which is also used
-	// if it panics.
+	// when a call of Backoff panics.
 	Backoff func(deliveries int) time.Duration
 	// Limiter, such as a *rate.Limiter, is waited for before each payment is leased.
 	// Nil means no limit. If it panics, it is asked again after a pause.

@@ -60,8 +60,9 @@ var errShutdownTimeout = fmt.Errorf("worker: handlers were still at work after S
 // offered to the queue, but a failure is postponed and so makes no dead letter.
 //
 // Payments that have failed at least twice, the last time by an expired lease, run
-// one at a time. So with a MaxDeliveries of 3 or more, a payment that keeps killing
-// the process becomes a dead letter without taking others with it.
+// one at a time. So a payment that keeps killing the process becomes a dead letter
+// without taking others with it. Set MaxDeliveries to 5 or more for this: the others
+// lose two attempts before it begins, and can lose another to a badly timed crash.
 //
 // [payq.ErrUnavailable] is retried. [payq.ErrClosed] or [payq.ErrStorage] from
 // any call, and any other error from Receive or the limiter, stop Run in the same
