@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/payq/payq"
+	"github.com/payq/payq/internal/operator"
 	"github.com/payq/payq/internal/spec"
 )
 
@@ -57,11 +58,11 @@ type Config struct {
 	// Authorize says whether a request has a permission, and who made it. It is required.
 	// It may be called several times for one request, since a page shows only what is allowed.
 	Authorize func(r *http.Request, p Permission) (who string, ok bool)
-	// KeyLifetime is how long the provider remembers an idempotency key, and 24 hours if it is zero.
+	// KeyLifetime is how long the provider remembers an idempotency key. Zero means 24 hours.
 	// A delivered payment that is older is redriven only on an explicit override, because the
 	// provider could charge it again.
 	KeyLifetime time.Duration
-	// Logger gets each change and export, and who made it. If it is nil, [slog.Default] does.
+	// Logger gets each change and export, and who made it. Nil means [slog.Default].
 	Logger *slog.Logger
 }
 
@@ -74,7 +75,7 @@ func NewHandler(q Queue, cfg Config) (http.Handler, error) {
 	if cfg.Authorize == nil {
 		return nil, spec.Invalid("Authorize is nil, and is required; admin.Token makes one")
 	}
-	cfg.KeyLifetime = cmp.Or(cfg.KeyLifetime, 24*time.Hour)
+	cfg.KeyLifetime = cmp.Or(cfg.KeyLifetime, operator.DefaultKeyLifetime)
 	return &handler{queue: q, cfg: cfg}, nil
 }
 

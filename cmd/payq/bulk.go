@@ -28,7 +28,7 @@ resolve it if it was paid, and redrive it with --force if it wasn't.
 The exit code is 1 if a payment was held back, or if an id or a group that you named was left alone.`)
 	cmd.Flags().StringVar(&c.Group, "group", "", "the dead letter at the head of the group `NAME`")
 	cmd.Flags().BoolVar(&c.All, "all", false, "every dead letter")
-	cmd.Flags().BoolVar(&c.Force, "force", false, "also those whose idempotency key the provider may have forgotten")
+	cmd.Flags().BoolVar(&c.Force, "force", false, "also redrive payments whose idempotency key the provider may have forgotten")
 	return cmd
 }
 

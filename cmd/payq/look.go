@@ -127,13 +127,6 @@ func detailRows(d operator.Detail) [][]string {
 	return slices.DeleteFunc(rows, func(cells []string) bool { return cells[1] == "" })
 }
 
-func formatTime(t time.Time) string {
-	if t.IsZero() {
-		return ""
-	}
-	return operator.FormatTime(t)
-}
-
 func (a *app) listCommand() *cobra.Command {
 	states := []string{"ready", "delayed", "blocked", "in_flight", "dead"}
 	var reason string
@@ -169,7 +162,7 @@ func (a *app) listAtOnce(ctx context.Context, stateName string, filter operator.
 		return err
 	}
 	return a.withQueue(ctx, func(q admin.Queue) error {
-		op := operator.Operator{Queue: q, KeyLifetime: cmp.Or(a.keyLifetime, 24*time.Hour)}
+		op := operator.Operator{Queue: q, KeyLifetime: cmp.Or(a.keyLifetime, operator.DefaultKeyLifetime)}
 		var all operator.Page
 		err := a.while("Listing", func() (err error) {
 			all, err = op.ListAll(ctx, state, filter)
@@ -228,20 +221,6 @@ func (a *app) printPayments(payments []operator.Payment) (err error) {
 	return err
 }
 
-func paymentRows(payments []operator.Payment) (rows [][]string) {
-	if len(payments) > 0 {
-		rows = append(rows, row("ID", "STATE", "MINOR UNITS", "GROUP", "ATTEMPTS", "SUBMITTED", "NOTE"))
-	}
-	for _, p := range payments {
-		note := p.Reason
-		if !p.VisibleAt.IsZero() {
-			note = strings.TrimSpace("until " + formatTime(p.VisibleAt) + " " + cmp.Or(p.Owner, p.Reason))
-		}
-		rows = append(rows, row(p.ID, p.State, fmt.Sprint(p.Amount, " ", p.Currency), cmp.Or(p.Group, "-"), p.Deliveries, formatTime(p.SubmittedAt), cmp.Or(note, "-")))
-	}
-	return rows
-}
-
 func (a *app) reasonsCommand() *cobra.Command {
 	return a.command("reasons", `Count the dead letters by why they died.
 
@@ -266,30 +245,4 @@ To select the dead letters of one line, give that line's reason to --pattern.`, 
 			return a.answer(all, rows...)
 		})
 	})
-}
-
-func count(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprint(n, " ", noun)
-}
-
-func sums(t operator.Tally) string {
-	var parts []string
-	for _, sum := range t.Sums {
-		parts = append(parts, sum.Amount.String()+" "+cmp.Or(sum.Currency, "without a currency"))
-	}
-	if t.Unsummed > 0 {
-		parts = append(parts, count(t.Unsummed, "payment")+" in other currencies")
-	}
-	return strings.Join(parts, ", ")
-}
-
-// describe returns a text such as "2 payments (300 EUR, 50 USD, in minor units)".
-func describe(t operator.Tally, noun string) string {
-	if t.Count == 0 {
-		return count(0, noun)
-	}
-	return fmt.Sprintf("%s (%s, in minor units)", count(t.Count, noun), sums(t))
 }

@@ -36,7 +36,9 @@ func (a *app) reportConsole(name string) *console {
 }
 
 func (a *app) exportCommand() *cobra.Command {
-	return a.fileCommand("export FILE", `Write the whole queue to a file, while it runs.
+	return a.fileCommand("export FILE", `Write the whole queue to a file.
+
+With --url or --db the service can keep running.
 
 The export has bodies, headers and results, unencrypted, so the file is made readable only by you.
 An existing FILE is replaced only once the new one is whole and synced, and on a terminal you are
@@ -131,7 +133,7 @@ func (a *app) importCommand() *cobra.Command {
 It checks the whole file, shows what is in it, and asks. Ids that the queue already has are passed
 over, so an import can be repeated. Running workers take payments as they arrive, unless you pause.
 
-An export knows nothing of what was paid after it was taken, so those payments are delivered again.
+A payment that was paid after the export was taken is delivered again, unless the queue remembers its id.
 
 With - as FILE it reads standard input, through a temporary file, and needs --yes or --dry-run.`, func(ctx context.Context, name string) error {
 		switch {

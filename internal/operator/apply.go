@@ -185,17 +185,26 @@ func (r *run) changeAll(ctx context.Context, ids []string) {
 	workers.Wait()
 }
 
-// change looks at a payment once more, since a long run gives others time to change it, and then changes it.
-func (r *run) change(ctx context.Context, id string) {
-	p, err := r.lookup(ctx, id)
-	why := r.plan.mismatch(p)
-	deferred := r.deferHeads && p.isHead()
-	if err == nil && why == "" && !deferred && r.plan.Action == Cancel && p.isHead() {
+// recheck looks at a payment once more, since a long run gives others time to change it.
+// It says why the payment must be left alone, and why is empty if it can be changed.
+func (r *run) recheck(ctx context.Context, id string) (p Payment, why string, err error) {
+	if p, err = r.lookup(ctx, id); err != nil {
+		return p, "", err
+	}
+	why = r.plan.mismatch(p)
+	if why == "" && r.plan.Action == Cancel && p.isHead() && !r.deferHeads {
 		var next *Payment
 		if next, err = r.firstOther(ctx, p); next != nil && next.SubmittedAt.After(r.plan.LastFollower) {
 			why = "canceling it would release a payment of its group that the preview didn't count"
 		}
 	}
+	return p, why, err
+}
+
+// change changes one payment if it still matches, and counts what came of it.
+func (r *run) change(ctx context.Context, id string) {
+	p, why, err := r.recheck(ctx, id)
+	deferred := r.deferHeads && p.isHead()
 	attempted := err == nil && why == "" && !deferred
 	if attempted {
 		err = r.call(context.WithoutCancel(ctx), &p)

@@ -32,6 +32,9 @@ type Queue interface {
 	Resume(ctx context.Context) error
 }
 
+// DefaultKeyLifetime is how long a provider is taken to remember an idempotency key, unless the user says.
+const DefaultKeyLifetime = 24 * time.Hour
+
 // Operator works on one queue for one person. All of its fields but Name are required.
 //
 // Its methods trim white space from ids and groups. No valid one has any at its ends, and

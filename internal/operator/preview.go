@@ -24,8 +24,10 @@ const (
 
 // prepare checks a change, and trims and sorts its ids. The change's key lifetime, if it has one, replaces o's.
 func (o *Operator) prepare(c *Change) error {
+	byIDs, byGroup := len(c.IDs) > 0, c.Group != ""
+	byFilter := c.Filter != Filter{} && !byIDs // beside ids, a filter only narrows them
 	ways := 0
-	for _, used := range []bool{len(c.IDs) > 0, c.Group != "", c.All || c.Filter != Filter{} && len(c.IDs) == 0} {
+	for _, used := range []bool{byIDs, byGroup, c.All || byFilter} {
 		if used {
 			ways++
 		}
@@ -62,11 +64,15 @@ func (c Change) needsForce(p Payment) bool { return c.Action == Redrive && p.Key
 
 // obstacle says why a payment's state forbids the action, and is empty if it doesn't.
 func (c Change) obstacle(p Payment) string {
-	switch {
-	case p.State == 0:
+	switch p.State {
+	case 0:
 		return "the queue doesn't know this id"
-	case p.State == payq.StateDead, c.Action == Cancel && p.State < payq.StateInFlight:
+	case payq.StateDead:
 		return ""
+	case payq.StateReady, payq.StateDelayed, payq.StateBlocked:
+		if c.Action == Cancel {
+			return ""
+		}
 	}
 	return "it is " + StateName(p.State)
 }
