@@ -27,6 +27,8 @@ type Record struct {
 	PausedUntil int64
 	Outcome     []byte       // part of the data that was decoded
 	Finished    []FinishedID // valid until the next Decode
+
+	lastCurrency string // shared by consecutive payments, which saves each an allocation
 }
 
 // A FinishedID is one of the ids of a Remembered record.
@@ -42,8 +44,8 @@ func (r *Record) Decode(version int, data []byte) error {
 	if version >= len(lastKind) {
 		return fmt.Errorf("the records of format %d are unknown", version)
 	}
-	d := decoder{rest: data}
-	*r = Record{Kind: Kind(d.byte()), Finished: r.Finished[:0]}
+	d := decoder{data: data}
+	*r = Record{Kind: Kind(d.byte()), Finished: r.Finished[:0], lastCurrency: r.lastCurrency}
 	if r.Kind == 0 || r.Kind > lastKind[version] {
 		return fmt.Errorf("the record is of unknown kind %d", r.Kind)
 	}
@@ -51,9 +53,10 @@ func (r *Record) Decode(version int, data []byte) error {
 	case Open:
 		r.AfterCrash, r.Generation = d.byteIn(0, 1) == 1, d.generation()
 	case Submit:
-		d.payment(&r.Payment)
+		d.payment(&r.Payment, r.lastCurrency)
+		r.lastCurrency = r.Currency
 		d.mutableState(&r.MutableState)
-		if version > 1 && len(d.rest) > 0 {
+		if version > 1 && d.more() {
 			r.NotBefore = d.number(math.MaxInt64)
 			d.require(r.NotBefore > 0)
 		}
@@ -73,10 +76,9 @@ func (r *Record) Decode(version int, data []byte) error {
 		r.Kind, r.Finished = Remembered, append(r.Finished, f)
 	case Remembered:
 		r.ForgetAt = int64(d.word())
-		for text := string(data); len(d.rest) > 0; { // one allocation for all the ids
+		for text := string(data); d.more(); { // one allocation for all the ids
 			length := len(d.id())
-			end := len(data) - len(d.rest)
-			f := FinishedID{ID: text[end-length : end]}
+			f := FinishedID{ID: text[d.offset-length : d.offset]}
 			f.State, f.Fingerprint, f.Outcome = d.finished(version)
 			r.Finished = append(r.Finished, f)
 		}
@@ -85,7 +87,7 @@ func (r *Record) Decode(version int, data []byte) error {
 	case CancelGroup:
 		r.Group, r.ForgetAt = d.text(), int64(d.word())
 	}
-	if d.failed || len(d.rest) > 0 {
+	if !d.succeeded() {
 		return ErrMalformed
 	}
 	return nil
@@ -93,32 +95,44 @@ func (r *Record) Decode(version int, data []byte) error {
 
 // A decoder reads a record's fields in order. After the first error it returns
 // zeros, so one check at the end is enough.
+//
+// It advances an offset and not a slice, because storing a pointer needs a write barrier
+// while the garbage collector runs, which it does for much of a replay.
 type decoder struct {
-	rest   []byte
+	data   []byte
+	offset int
 	failed bool
 }
 
+// more reports whether any data is left.
+func (d *decoder) more() bool { return d.offset < len(d.data) }
+
+// succeeded reports whether all of the data was read without an error.
+func (d *decoder) succeeded() bool { return !d.failed && !d.more() }
+
 func (d *decoder) require(ok bool) {
 	if !ok {
-		d.rest, d.failed = nil, true
+		d.offset, d.failed = len(d.data), true
 	}
 }
 
 func (d *decoder) bytes(n uint64) []byte {
-	d.require(n <= uint64(len(d.rest)))
-	if d.failed {
+	rest := d.data[d.offset:]
+	if n > uint64(len(rest)) {
+		d.require(false)
 		return nil
 	}
-	b := d.rest[:n]
-	d.rest = d.rest[n:]
-	return b
+	d.offset += int(n)
+	return rest[:n]
 }
 
 func (d *decoder) byte() byte {
-	if b := d.bytes(1); b != nil {
-		return b[0]
+	if !d.more() {
+		d.failed = true
+		return 0
 	}
-	return 0
+	d.offset++
+	return d.data[d.offset-1]
 }
 
 func (d *decoder) byteIn(lowest, highest byte) byte {
@@ -135,16 +149,25 @@ func (d *decoder) word() uint64 {
 }
 
 func (d *decoder) number(limit uint64) uint64 {
-	n, size := binary.Uvarint(d.rest)
-	d.require(size > 0 && n <= limit)
-	if d.failed {
+	n, size := binary.Uvarint(d.data[d.offset:])
+	if size <= 0 || n > limit {
+		d.require(false)
 		return 0
 	}
-	d.rest = d.rest[size:]
+	d.offset += size
 	return n
 }
 
-func (d *decoder) text() string { return string(d.bytes(d.number(math.MaxUint32))) }
+func (d *decoder) text() string { return d.textLike("") }
+
+// textLike is text, but returns likely in place of a copy if the two are equal.
+func (d *decoder) textLike(likely string) string {
+	b := d.bytes(d.number(math.MaxUint32))
+	if string(b) == likely {
+		return likely
+	}
+	return string(b)
+}
 
 func (d *decoder) id() []byte {
 	id := d.bytes(d.number(spec.MaxNameBytes))
@@ -158,15 +181,15 @@ func (d *decoder) generation() uint64 {
 	return generation
 }
 
-func (d *decoder) payment(p *Payment) {
-	p.ID, p.Amount, p.Currency, p.Group = d.text(), int64(d.number(math.MaxInt64)), d.text(), d.text()
+func (d *decoder) payment(p *Payment, likelyCurrency string) {
+	p.ID, p.Amount, p.Currency, p.Group = d.text(), int64(d.number(math.MaxInt64)), d.textLike(likelyCurrency), d.text()
 	p.Priority, p.Delay, p.Body = int8(d.byte()), time.Duration(d.number(math.MaxInt64)), d.text()
-	packed := d.rest
+	start := d.offset
 	if headers := d.byteIn(0, spec.MaxHeaders); headers > 0 {
 		for range 2 * int(headers) {
 			d.bytes(d.number(spec.MaxHeaderBytes))
 		}
-		p.Headers = Headers(packed[:len(packed)-len(d.rest)])
+		p.Headers = Headers(d.data[start:d.offset])
 	}
 	p.SubmittedAt = int64(d.word())
 }

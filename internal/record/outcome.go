@@ -25,13 +25,13 @@ func (o *Outcome) Append(b []byte) []byte {
 
 // DecodeOutcome reads what Append wrote, and reports whether it is well formed.
 func DecodeOutcome(data []byte) (Outcome, bool) {
-	d := decoder{rest: data}
+	d := decoder{data: data}
 	o := Outcome{
 		FinishedAt: int64(d.word()), SubmittedAt: int64(d.word()),
 		Amount: int64(d.number(math.MaxInt64)), Deliveries: int32(d.number(math.MaxInt32)),
 		Currency: d.text(), Group: d.text(), Result: string(d.bytes(d.number(spec.MaxResultBytes))),
 	}
-	return o, !d.failed && len(d.rest) == 0
+	return o, d.succeeded()
 }
 
 const (
