@@ -33,6 +33,6 @@ func (h Headers) Map() map[string]string {
 
 // cutText splits off the text that s is known to begin with.
 func cutText(s string) (text, rest string) {
-	length, size := binary.Uvarint([]byte(s[:min(len(s), binary.MaxVarintLen32)]))
+	length, size := binary.Uvarint([]byte(s[:min(len(s), binary.MaxVarintLen64)]))
 	return s[size:][:length], s[size:][length:]
 }
