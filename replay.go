@@ -13,6 +13,7 @@ import (
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/readonly"
 	"github.com/payq/payq/internal/record"
+	"github.com/payq/payq/internal/spec"
 )
 
 // Open returns the queue kept in the directory dir, and makes the directory if it
@@ -198,9 +199,13 @@ func (r *replay) verify() error {
 func (r *replay) submit(rec *record.Record) error {
 	p := Payment{
 		ID: rec.ID, Amount: rec.Amount, Currency: rec.Currency, Group: rec.Group,
-		Priority: Priority(rec.Priority), Delay: rec.Delay, NotBefore: microseconds(rec.NotBefore).time(), Body: rec.Body, Headers: rec.Headers.Map(),
+		Priority: Priority(rec.Priority), Delay: rec.Delay, NotBefore: microseconds(rec.NotBefore).time(), Body: rec.Body,
 	}
-	sub := submission{stored: true}
+	// The headers are already packed. They are unpacked only if prepare might refuse their size.
+	sub := submission{stored: true, headers: rec.Headers}
+	if len(rec.Headers) > spec.MaxHeaderBytes {
+		p.Headers = rec.Headers.Map()
+	}
 	if err := r.q.prepare(&sub, &p); err != nil {
 		return fmt.Errorf("%w: %s", record.ErrMalformed, err.Error()) // not wrapped, or it would match ErrInvalid
 	}
