@@ -205,6 +205,8 @@ func finishingBytes(e *entry) int64 { return finishedBytes(1, len(e.id)) - unfin
 //	old files │ overlap: changes made while the snapshot is taken │ SnapshotEnd │ later changes
 //	          └ the journal starts a new segment, and calls writeSnapshot
 //
+// There are four parts to the argument:
+//
 //  1. A payment with no record in the overlap didn't change, so the snapshot has it as it
 //     is. Entries never move, so the walk meets it once.
 //  2. A payment with records in the overlap is set right by them. A record gives the whole
