@@ -119,7 +119,8 @@ func (a *audit) shard(s *shard) (members int) {
 }
 
 func (a *audit) slab(b *slab, counts [StateDead + 1]int32) {
-	used, taken, open, empty := 0, 0, 0, 0
+	used, taken, open, empty := 0, -bits.OnesCount64(b.currentFree), 0, 0
+	a.check(b.current == nil || b.current == b.pages[b.currentNumber] && b.current.free == 0, "a slab's current page is open or lost")
 	for _, n := range counts {
 		used += int(n)
 	}

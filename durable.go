@@ -44,14 +44,11 @@ func (d *durable) awaitSync(answer error) error {
 // awaitDeliveries waits until what made r's payments ready is synced, and their
 // deliveries are written. So after a crash, whatever was handed out is found
 // ready or in flight, and a payment that kills its process uses up its deliveries.
-func (q *Queue) awaitDeliveries(r *receive) error {
-	if q.durable == nil {
-		return nil
-	}
-	if err := q.durable.log.WaitSynced(journal.Position(r.readyPosition)); err != nil {
+func (d *durable) awaitDeliveries(r *receive) error {
+	if err := d.log.WaitSynced(journal.Position(r.readyPosition)); err != nil {
 		return err
 	}
-	return q.durable.log.WaitWritten(journal.Position(r.leasePosition))
+	return d.log.WaitWritten(journal.Position(r.leasePosition))
 }
 
 // A shard reuses the buffer in which it encodes records, unless that has grown past this size.

@@ -103,11 +103,21 @@ func (s *shard) setReason(e *entry, reason string) {
 
 // payment fills in p, which gets its own copy of the headers.
 func (e *entry) payment(p *Payment) {
+	e.barePayment(p)
+	if e.extras != nil {
+		e.extras.addTo(p)
+	}
+}
+
+// barePayment is payment without the extras. It is small enough to be inlined.
+func (e *entry) barePayment(p *Payment) {
 	p.ID, p.Amount, p.Currency, p.Priority, p.Body = e.id, e.amount, e.currency, e.priority, e.body
 	p.Group, p.Delay, p.NotBefore, p.Headers = e.group(), 0, time.Time{}, nil
-	if e.extras != nil {
-		p.Delay, p.NotBefore, p.Headers = e.extras.delay, e.extras.notBefore.time(), e.extras.headers.Map()
-	}
+}
+
+// addTo fills in the fields of p that barePayment leaves zero.
+func (x *extras) addTo(p *Payment) {
+	p.Delay, p.NotBefore, p.Headers = x.delay, x.notBefore.time(), x.headers.Map()
 }
 
 func (e *entry) group() string {
@@ -136,15 +146,16 @@ func (e *entry) scheduled() bool { return e.readExtras().delay != 0 || e.readExt
 // the cache will still be there at the ack. It only decides when to prefetch.
 func (s *shard) leasesAreShort() bool { return s.counts[StateInFlight] < 16 }
 
+// prefetchID starts loading what the id set needs in order to remember e's id: its place
+// in the index, and its text, which another core may have read last.
+func (s *shard) prefetchID(e *entry) { s.ids.Prefetch(e.hash, cpu.Address(unsafe.StringData(e.id))) }
+
 // prefetchToFinish starts loading all that finish will need for the entry in a slot.
 // Otherwise each cache miss would wait for the one before. With 10,000 leases held, it
 // makes a cycle about 7% faster.
 func (s *shard) prefetchToFinish(at slot) {
 	if e := s.slab.find(at); e != nil && e.state == StateInFlight {
-		s.ids.Prefetch(e.hash)
-		cpu.Prefetch(cpu.Address(unsafe.StringData(e.id)), cpu.Address(&s.leases[e.priority.rank()][e.heapIndex()]))
-		if e.member != nil || e.extras != nil {
-			cpu.Prefetch(cpu.Address(e.member), cpu.Address(e.extras))
-		}
+		s.prefetchID(e)
+		cpu.Prefetch(cpu.Address(&s.leases[e.priority.rank()][e.heapIndex()]), cpu.Address(e.member), cpu.Address(e.extras))
 	}
 }

@@ -26,7 +26,7 @@ func (r Receipt) slot() slot { return slot(spec.Receipt(r).Place()) }
 // room for it. The caller converts the deadline to a time.Time, once for a whole batch.
 func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.Time) {
 	if s.leasesAreShort() {
-		s.ids.Prefetch(e.hash) // for the ack
+		s.prefetchID(e) // for the ack
 	}
 	s.generation++
 	if e.deliveries < math.MaxInt32 {
@@ -34,7 +34,7 @@ func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.
 	}
 
 	m := &r.dst[r.taken]
-	e.payment(&m.Payment)
+	e.barePayment(&m.Payment)
 	m.Receipt = Receipt(spec.NewReceipt(s.issuer, s.generation, uint64(s.number)<<placeSlotBits|uint64(e.slot)))
 	m.Deliveries, m.Redelivered = int(e.deliveries), e.delivered
 	m.SubmittedAt, m.Deadline = e.submittedAt.Wall(), deadlineTime
@@ -47,7 +47,9 @@ func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.
 	e.delivered = true
 	e.lastAttempt = s.q.cfg.MaxDeliveries > 0 && int(e.deliveries) >= s.q.cfg.MaxDeliveries
 	if r.Owner != "" || e.extras != nil {
-		s.ensureExtras(e).owner = r.Owner
+		x := s.ensureExtras(e)
+		x.owner = r.Owner
+		x.addTo(&m.Payment)
 	}
 	s.enterState(e, StateInFlight, deadline)
 	s.counters.delivered++
@@ -86,25 +88,19 @@ func (q *Queue) ack(id string, r Receipt, inBatch bool) (err error) {
 	if s == nil {
 		return q.refuseReceipt(id)
 	}
-	var (
-		group groupLock
-		e     *entry
-		now   instant
-	)
 	s.mu.Lock()
 	if !s.leasesAreShort() {
 		s.prefetchToFinish(r.slot())
 	}
+	now := s.now()
+	e := s.liveLease(id, r, now)
 	// A payment with a group needs the group's stripe too. If the shard has to be
 	// unlocked to get that, the receipt is checked again. So from the last check to
 	// finish, the shard stays locked.
-	for retry := true; retry; {
+	var group groupLock
+	for e != nil && group.lockStripeOrRetry(s, e) {
 		now = s.now()
 		e = s.liveLease(id, r, now)
-		if e == nil {
-			break
-		}
-		retry = group.lockStripeOrRetry(s, e)
 	}
 	if !inBatch {
 		err = q.stoppedErr()
@@ -180,8 +176,12 @@ const smallHeap = 512
 // setTimer adds a timer for e.at, and tells the sweeper if it is the shard's earliest.
 func (s *shard) setTimer(h *timerHeap, e *entry) {
 	s.sequence++
-	*h = append(*h, timer{})
-	h.siftUp(len(*h)-1, timer{e.at, s.sequence, e})
+	t, last := timer{e.at, s.sequence, e}, len(*h)
+	*h = append(*h, t)
+	e.setHeapIndex(last)
+	if last > 0 && t.before((*h)[(last-1)/2]) { // seldom, since most leases are equally long
+		h.siftUp(last, t)
+	}
 	if e.at < s.due {
 		s.setDue(e.at)
 	}

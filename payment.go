@@ -63,32 +63,33 @@ func checkNewName(field, name string, stored bool) error {
 // calls a check only for a field that is set and isn't plain ASCII. A stored payment is
 // spared the rules that are newer than it may be, or that depend on the clock.
 func validateFields(p *Payment, stored bool) error {
-	var err error
 	if p.ID == "" || !spec.IsPlain(p.ID, spec.MaxNameBytes) {
-		err = checkNewName("ID", p.ID, stored)
+		if err := checkNewName("ID", p.ID, stored); err != nil {
+			return err
+		}
 	}
-	if err == nil && p.Amount <= 0 {
-		err = fmt.Errorf("%w: Amount is %d, and must be above 0", ErrInvalid, p.Amount)
+	if p.Amount <= 0 {
+		return fmt.Errorf("%w: Amount is %d, and must be above 0", ErrInvalid, p.Amount)
 	}
-	if err == nil && !spec.IsPlain(p.Currency, spec.MaxCurrencyBytes) {
-		err = spec.CheckText("Currency", p.Currency, spec.MaxCurrencyBytes)
+	if !spec.IsPlain(p.Currency, spec.MaxCurrencyBytes) {
+		if err := spec.CheckText("Currency", p.Currency, spec.MaxCurrencyBytes); err != nil {
+			return err
+		}
 	}
-	if err == nil && p.Group != "" && !spec.IsPlain(p.Group, spec.MaxNameBytes) {
-		err = checkNewName("Group", p.Group, stored)
+	if p.Group != "" && !spec.IsPlain(p.Group, spec.MaxNameBytes) {
+		if err := checkNewName("Group", p.Group, stored); err != nil {
+			return err
+		}
 	}
-	if err == nil && p.Priority != PriorityNormal {
-		err = p.Priority.check()
+	if p.Priority != PriorityNormal || p.Delay != 0 {
+		if err := cmp.Or(p.Priority.check(), spec.CheckDuration("Delay", p.Delay)); err != nil {
+			return err
+		}
 	}
-	if err == nil && p.Delay != 0 {
-		err = spec.CheckDuration("Delay", p.Delay)
+	if !p.NotBefore.IsZero() && !stored && time.Until(p.NotBefore) > spec.MaxDuration {
+		return fmt.Errorf("%w: NotBefore is %v, and must be at most 10 years (87600h) ahead", ErrInvalid, p.NotBefore.Round(0))
 	}
-	if err == nil && !p.NotBefore.IsZero() && !stored && time.Until(p.NotBefore) > spec.MaxDuration {
-		err = fmt.Errorf("%w: NotBefore is %v, and must be at most 10 years (87600h) ahead", ErrInvalid, p.NotBefore.Round(0))
-	}
-	if err == nil && p.Body != "" {
-		err = spec.CheckBody(p.Body)
-	}
-	return err
+	return spec.CheckBody(p.Body)
 }
 
 // Message is one delivery of a payment.

@@ -79,9 +79,11 @@ func (q *Queue) receive(ctx context.Context, dst []Message, opts []ReceiveOption
 			return 0, err
 		}
 	}
-	if err := q.awaitDeliveries(&r); err != nil {
-		clear(dst[:r.taken])
-		return 0, err
+	if q.durable != nil {
+		if err := q.durable.awaitDeliveries(&r); err != nil {
+			clear(dst[:r.taken])
+			return 0, err
+		}
 	}
 	return r.taken, nil
 }

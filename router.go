@@ -97,30 +97,25 @@ func (q *Queue) take(r *receive) {
 	}
 	// The due time is read before the shards are. A timer that has fired by now shows
 	// in its shard, and one that hasn't shows in this time, so none is missed.
-	due := q.sweeper.due()
-	q.takeBefore(due, r)
-	if r.taken < len(r.dst) && due != never && q.clock.Now() >= due {
-		q.fireSomeTimers()
-		q.takeBefore(never, r)
-	}
-}
-
-// takeBefore goes round the shards for each priority, highest first. It leases nothing
-// once the time due has come, because a timer that hasn't fired may then hide a
-// payment of a higher priority.
-func (q *Queue) takeBefore(due instant, r *receive) {
-	for ranks := q.ranksInUse.Load(); ranks != 0; {
-		rank := bits.Len32(ranks) - 1
-		ranks &^= 1 << rank
-		if done := q.takeRound(due, r, rank); done {
+	for due := q.sweeper.due(); ; due = never {
+		for ranks := q.ranksInUse.Load(); ranks != 0; {
+			rank := bits.Len32(ranks) - 1 // the highest priority first
+			ranks &^= 1 << rank
+			if done := q.takeRound(due, r, rank); done {
+				break
+			}
+		}
+		if r.taken == len(r.dst) || due == never || q.clock.Now() < due {
 			return
 		}
+		q.fireSomeTimers()
 	}
 }
 
 // takeRound gives the advertised shards of one priority their turns, from the
 // goroutine's cursor on. It returns true once r must take no more, and false once a
-// whole round has found nothing.
+// whole round has found nothing. It leases nothing once the time due has come, because
+// a timer that hasn't fired may then hide a payment of a higher priority.
 func (q *Queue) takeRound(due instant, r *receive, rank int) (done bool) {
 	cursor := &q.cursors[cpu.StackHash(cursorBits)].shard[rank]
 	shards, at := uint32(len(q.shards)), cursor.Load()
@@ -177,14 +172,19 @@ func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, mustStop 
 	turn := uint8(min(max(len(r.dst), minTurn), maxPerLockHold))
 	// A larger batch may have used up this receiver's turn already. It must still get a
 	// payment, or its round would count the shard as empty.
-	s.turnTaken[rank] = min(s.turnTaken[rank], turn-1)
-	for ; s.turnTaken[rank] < turn && r.taken < len(r.dst) && s.ready.has(rank); s.turnTaken[rank]++ {
+	taken := min(s.turnTaken[rank], turn-1)
+	for s.ready.has(rank) {
 		s.lease(s.ready.oldest(&s.slab, rank), r, deadline, deadlineTime)
+		taken++
+		if taken == turn || r.taken == len(r.dst) {
+			break
+		}
 	}
-	turnOver = s.turnTaken[rank] >= turn || !s.ready.has(rank) && s.nextTimer(rank).at > now
+	turnOver = taken == turn || !s.ready.has(rank) && (now < s.due || now < s.nextTimer(rank).at)
 	if turnOver {
-		s.turnTaken[rank] = 0
+		taken = 0
 	}
+	s.turnTaken[rank] = taken
 	return turnOver, false
 }
 

@@ -62,7 +62,7 @@ func (q *Queue) ackRun(ms []Message) (acked int) {
 		if e == nil || e.member != nil {
 			break
 		}
-		s.ids.Prefetch(e.hash)
+		s.prefetchID(e)
 		e.at = now // ends the lease, in case the run has this message twice
 	}
 	// In reverse order each lease is the last of its heap, so removing it moves no other.

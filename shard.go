@@ -78,33 +78,33 @@ type shard struct {
 	issuer spec.Issuer // a random UUID that marks the receipts of this shard, in this Queue only
 	ids    idset.Set   // every unfinished and remembered id, compared whole; only Prefetch may skip the mutex
 
-	// Every payment writes these fields, and the end of ids, so they are kept together.
-	mu         sync.Mutex
-	ready      readyLists
-	newlyReady int32 // payments made ready in this hold of the mutex; unlock wakes a receiver for each
-	counts     [StateDead + 1]int32
-	turnTaken  [priorityCount]uint8 // payments leased in the shard's present turn
-	generation uint64               // of the latest lease
-	sequence   uint64               // numbers the timers and the ready entries, to order those with equal times
-	finishes   uint64
-	counters   counters
-
-	// Each priority has its own heaps, so that after a mass expiry a receive can reach
-	// the most urgent payment without firing the timers of all the others.
-	leases, delays [priorityCount]timerHeap
-
-	// Most calls only read the fields from here to the start of slab.
+	// Every payment uses the end of ids, these fields and the start of slab. They are kept
+	// together, because each further cache line is one more miss.
+	mu            sync.Mutex
+	ready         readyLists
+	counts        [StateDead + 1]int32
+	newlyReady    int32               // payments made ready in this hold of the mutex; unlock wakes a receiver for each
+	advertised    [priorityCount]bool // a copy of the shard's bits in Queue.advertised
+	timersOverdue bool                // fireSomeTimers has left some timers that are due
 	due           instant
 	clockFollower clock.Follower                 // calls moveLeases
-	timersOverdue bool                           // fireSomeTimers has left some timers that are due
-	advertised    [priorityCount]bool            // a copy of the shard's bits in Queue.advertised
-	idleWanted    bool                           // a WaitIdle sleeps until that happens again
+	sequence      uint64                         // numbers the timers and the ready entries, to order those with equal times
+	generation    uint64                         // of the latest lease
+	turnTaken     [priorityCount]uint8           // payments leased in the shard's present turn
+	idleWanted    bool                           // a WaitIdle sleeps until the shard runs out of work
+	finishes      uint32                         // calls of finish, of which one in many frees forgotten ids
+	idleCount     uint64                         // how often the shard has run out of work
 	watches       waitlist.Watches[slot, Status] // the calls of Wait
 	forgetAt      instant                        // no later than the first time at which an id is forgotten
-	slab          slab                           // stores the entries, which never move, and names each by a slot
-	idleCount     uint64                         // how often the shard has run out of work
-	record        []byte                         // scratch space for a journal record
-	outcome       []byte                         // scratch space for an outcome
+	// Each priority has its own heaps, so that after a mass expiry a receive can reach
+	// the most urgent payment without firing the timers of all the others.
+	leases   [priorityCount]timerHeap
+	counters counters
+	slab     slab // stores the entries, which never move, and names each by a slot
+
+	delays  [priorityCount]timerHeap
+	record  []byte // scratch space for a journal record
+	outcome []byte // scratch space for an outcome
 
 	// importedGeneration keeps an import's generation in a snapshot, from when its record is
 	// appended until that is synced and leases may use it.
@@ -115,9 +115,10 @@ type shard struct {
 	batchGate     sync.RWMutex // read-locked by a batch, so that Close can't cut it in two
 }
 
+// The counters that every payment writes come last, next to the slab.
 type counters struct {
-	submitted, delivered, acked                          uint64
 	duplicates, conflicts, expired, nacked, deadLettered uint64
+	submitted, delivered, acked                          uint64
 }
 
 func newShard(q *Queue, number int) *shard {
@@ -198,7 +199,9 @@ func (s *shard) accept(sub *submission, p *Payment, now instant) error {
 	if sub.followsRefusal {
 		return spec.Skipped(p.ID, p.Group)
 	}
-	if s.ids.Full(s.slab.used) {
+	// Full leaves a wide margin, so it needn't be asked each time. A refusal isn't counted
+	// as submitted, so the next submit asks again.
+	if s.counters.submitted%64 == 0 && s.ids.Full(s.slab.used) {
 		return errShardFull
 	}
 	if s.q.cfg.Capacity > 0 {
@@ -302,11 +305,11 @@ func (s *shard) leaveState(e *entry) {
 
 // schedule is enterState for a payment that may be delivered from readyAt on.
 func (s *shard) schedule(e *entry, readyAt, now instant) {
+	state := StateReady
 	if readyAt > now {
-		s.enterState(e, StateDelayed, readyAt)
-	} else {
-		s.enterState(e, StateReady, now)
+		state = StateDelayed
 	}
+	s.enterState(e, state, max(readyAt, now))
 }
 
 // requeue moves an entry from its state to ready, or to delayed until readyAt.
@@ -357,7 +360,7 @@ func (s *shard) remove(e *entry, state State, outcome []byte, forgetAt instant) 
 	s.leaveState(e)
 	s.ids.Finish(e.hash, uint32(e.slot), e.id, &idset.Finished{State: uint8(state), Fingerprint: e.fingerprint, ForgetAt: int64(forgetAt), Outcome: outcome})
 	if s.watches.Has(e.slot) {
-		s.watches.Fire(e.slot, finishedStatus(e.id, state, outcome))
+		s.tellFinished(e, state, outcome)
 	}
 	s.scheduleForgetting(forgetAt)
 	if e.member != nil {
@@ -374,6 +377,12 @@ func (s *shard) remove(e *entry, state State, outcome []byte, forgetAt instant) 
 		s.noteIdle()
 	}
 	return newHead
+}
+
+// tellFinished answers the calls of Wait. It is a separate method, because a Status would
+// triple the size of remove's stack frame.
+func (s *shard) tellFinished(e *entry, state State, outcome []byte) {
+	s.watches.Fire(e.slot, finishedStatus(e.id, state, outcome))
 }
 
 // remember adds an unknown id as finished, for a replay or an import.

@@ -71,13 +71,19 @@ func (p *page) each(visit func(*entry)) {
 }
 
 // A slab stores a shard's entries in pages, so that a payment needs no allocation of
-// its own. An entry never moves, and empty pages are left to the garbage collector.
+// its own. An entry never moves. Empty pages are left to the garbage collector, except
+// for the current page and a few spares.
 type slab struct {
 	pages []*page // by number; nil where dropped
-	_     cpu.Pad // every call reads pages, and every payment writes what follows
+	used  int
 
-	open            []*page // those with a free entry; the last is filled first
-	used            int
+	// New entries come from the current page until it is full. Its free entries are marked
+	// here, and its own header shows none, so that most calls touch no header.
+	current       *page
+	currentFree   uint64
+	currentNumber uint32
+
+	open            []*page  // the other pages with a free entry; the last becomes current next
 	empty, maxEmpty int      // pages
 	vacant          []uint32 // numbers that are nil in pages
 }
@@ -98,36 +104,63 @@ func (b *slab) ID(s uint32) string { return b.at(slot(s)).id }
 
 // alloc returns a free entry, in which only the slot is set.
 func (b *slab) alloc() *entry {
+	if b.currentFree == 0 {
+		b.changeCurrent()
+	}
+	i := bits.TrailingZeros64(b.currentFree)
+	b.currentFree &= b.currentFree - 1
+	b.used++
+	e := &b.current.entries[i]
+	e.slot = slot(b.currentNumber<<pageBits) + slot(i+1)
+	return e
+}
+
+// changeCurrent replaces a current page that is full.
+func (b *slab) changeCurrent() {
 	if len(b.open) == 0 {
 		b.addPage()
 	}
 	p := b.open[len(b.open)-1]
+	b.removeFromOpen(p)
 	if p.free == allFree {
 		b.empty--
 	}
-	i := bits.TrailingZeros64(p.free)
-	p.free &^= 1 << i
-	if p.free == 0 {
-		b.removeFromOpen(p)
-	}
-	b.used++
-	e := &p.entries[i]
-	e.slot = slot(p.number<<pageBits) + slot(i+1)
-	return e
+	b.current, b.currentNumber, b.currentFree = p, p.number, p.free
+	p.free = 0
 }
 
 // free zeroes an entry, and makes its slot available again.
 func (b *slab) free(e *entry) {
-	p := b.pages[e.slot>>pageBits]
+	number, bit := uint32(e.slot>>pageBits), uint64(1)<<((e.slot-1)&pageEntries)
+	*e = entry{}
+	b.used--
+	switch {
+	case b.used == 0 && len(b.pages) > smallPageTable:
+		*b = slab{maxEmpty: b.maxEmpty}
+	case number == b.currentNumber:
+		b.currentFree |= bit
+	default:
+		b.markFree(b.pages[number], bit)
+	}
+}
+
+// markFree frees an entry of a page other than the current one. If that empties the page,
+// it is kept as a spare, or dropped.
+func (b *slab) markFree(p *page, bit uint64) {
 	if p.free == 0 {
 		b.addToOpen(p)
 	}
-	p.free |= 1 << ((e.slot - 1) & pageEntries)
-	*e = entry{}
-	b.used--
-	if p.free == allFree {
-		b.retire(p)
+	p.free |= bit
+	if p.free != allFree {
+		return
 	}
+	if b.empty < b.maxEmpty {
+		b.empty++
+		return
+	}
+	b.removeFromOpen(p)
+	b.pages[p.number] = nil
+	b.vacant = append(b.vacant, p.number)
 }
 
 func (b *slab) addPage() {
@@ -140,20 +173,6 @@ func (b *slab) addPage() {
 	}
 	b.addToOpen(p)
 	b.empty++
-}
-
-// retire keeps a page that has become empty as a spare, or drops it.
-func (b *slab) retire(p *page) {
-	switch {
-	case b.used == 0 && len(b.pages) > smallPageTable:
-		*b = slab{maxEmpty: b.maxEmpty}
-	case b.empty < b.maxEmpty:
-		b.empty++
-	default:
-		b.removeFromOpen(p)
-		b.pages[p.number] = nil
-		b.vacant = append(b.vacant, p.number)
-	}
 }
 
 func (b *slab) addToOpen(p *page) {
@@ -185,7 +204,7 @@ func (r *readyLists) oldest(b *slab, rank int) *entry {
 	e := b.at(l.head)
 	if l.head != l.tail {
 		next := cpu.Address(b.at(e.next)) // it is taken next, and under a long backlog it has left the cache
-		cpu.Prefetch(next, next+cpu.CacheLine)
+		cpu.Prefetch(next, next+cpu.CacheLine, next)
 	}
 	return e
 }

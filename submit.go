@@ -58,9 +58,10 @@ type submission struct {
 
 // prepare validates p, and fills in sub.
 func (q *Queue) prepare(sub *submission, p *Payment) error {
-	// Looking up the id will miss the cache. The prefetch overlaps that wait with the work below.
+	// Looking up the id will miss the cache, as will the shard's counters if another core
+	// wrote them last. The prefetch overlaps those waits with the work below.
 	s, hash := q.shardOf(p.ID), q.hasher.Hash(p.ID)
-	s.ids.Prefetch(hash)
+	s.ids.Prefetch(hash, cpu.Address(&s.counters.submitted))
 	if err := validateFields(p, sub.stored); err != nil {
 		return err
 	}
@@ -90,8 +91,8 @@ func (q *Queue) prepare(sub *submission, p *Payment) error {
 func (q *Queue) submit(sub *submission, p *Payment, inBatch bool) (err error) {
 	if sub.stripe != nil {
 		sub.stripe.mu.Lock()
-		// These two cache misses now overlap, which saves 2% when each payment has its own group.
-		cpu.Prefetch(cpu.Address(sub.stripe.bucket(sub.groupHash)), cpu.Address(&sub.shard.mu))
+		// These cache misses overlap, which saves 2% when each payment has its own group.
+		cpu.Prefetch(cpu.Address(sub.stripe.bucket(sub.groupHash)), cpu.Address(&sub.shard.mu), cpu.Address(&sub.shard.generation))
 	}
 	s := sub.shard
 	now := s.lockAndFireTimers()

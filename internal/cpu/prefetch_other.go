@@ -3,4 +3,4 @@
 package cpu
 
 // Prefetch does nothing on this platform.
-func Prefetch(_, _ uintptr) {}
+func Prefetch(_, _, _ uintptr) {}

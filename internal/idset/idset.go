@@ -10,8 +10,6 @@ import (
 	"hash/maphash"
 	"iter"
 	"math"
-
-	"github.com/payq/payq/internal/cpu"
 )
 
 // Never is the ForgetAt of an id that is remembered for ever.
@@ -65,7 +63,6 @@ type Set struct {
 	index  index
 	hasher Hasher
 	slots  Slots
-	_      cpu.Pad // Prefetch reads the fields above without a lock, and Finish writes the store
 	store  store
 }
 
@@ -75,9 +72,10 @@ func (s *Set) Init(hasher Hasher, reserve *Reserve, slots Slots) {
 	s.index.reset(&segment{lines: make([]line, 1)})
 }
 
-// Prefetch starts loading the memory that a coming Find or Finish will read. Unlike the
-// other methods, it can be called at any time and from any goroutine.
-func (s *Set) Prefetch(h Hash) { s.index.prefetch(h) }
+// Prefetch starts loading the memory that a coming Find or Finish will read, and in the
+// same call one address of the caller's. Unlike the other methods, it can be called at any
+// time and from any goroutine.
+func (s *Set) Prefetch(h Hash, also uintptr) { s.index.prefetch(h, also) }
 
 // Find looks for id. A finished id is unknown from its ForgetAt on, whether or not
 // Forget has run.

@@ -19,7 +19,8 @@ type index struct {
 type directory struct {
 	routes []route
 	depth  uint8
-	lines  int // in each segment
+	lines  int      // in each segment
+	only   [1]route // holds the routes of a small set, which saves it a cache miss
 }
 
 type route struct {
@@ -39,16 +40,17 @@ func (x *index) segmentOf(h Hash) *segment {
 	return d.routes[d.position(h)].segment.Load()
 }
 
-func (x *index) prefetch(h Hash) {
+func (x *index) prefetch(h Hash, also uintptr) {
 	d := x.directory.Load()
 	r := &d.routes[d.position(h)]
 	homeLine := r.address.Load() + uintptr(home(h, d.lines))*unsafe.Sizeof(line{})
-	cpu.Prefetch(homeLine, uintptr(unsafe.Pointer(r.segment.Load())))
+	cpu.Prefetch(homeLine, cpu.Address(r.segment.Load()), also)
 }
 
 // reset makes g the only segment.
 func (x *index) reset(g *segment) {
-	d := &directory{routes: make([]route, 1), lines: len(g.lines)}
+	d := &directory{lines: len(g.lines)}
+	d.routes = d.only[:]
 	d.routes[0].set(g)
 	x.directory.Store(d)
 }
@@ -101,7 +103,7 @@ func (x *index) resize(h Hash, lines int) {
 func (x *index) split(h Hash) {
 	low := x.segmentOf(h)
 	if d := x.directory.Load(); low.depth == d.depth {
-		doubled := &directory{make([]route, 2*len(d.routes)), d.depth + 1, d.lines}
+		doubled := &directory{routes: make([]route, 2*len(d.routes)), depth: d.depth + 1, lines: d.lines}
 		for i := range doubled.routes {
 			doubled.routes[i].set(d.routes[i/2].segment.Load())
 		}

@@ -73,11 +73,11 @@ type cohort struct {
 
 // store keeps the records of finished ids.
 type store struct {
-	tail    tail
 	chunks  []chunk
 	vacant  []uint32  // numbers in chunks that are free
 	cohorts []*cohort // soonest forgotten first
 	reserve *Reserve
+	tail    tail // last, so that writing it doesn't evict the index, which Prefetch reads without a lock
 }
 
 // A tail is the unused end of the chunk that was last added to. It has copies of what
@@ -100,18 +100,22 @@ func (s *store) add(id string, f *Finished) address {
 	if len(t.room) < size || t.forgetAt != f.ForgetAt {
 		s.openTail(f.ForgetAt, size)
 	}
-	r, a := t.room[:size], t.address
+	r, a := record(t.room[:size]), t.address
 	t.room, t.address, t.added = t.room[size:], a+address(size/recordAlign), t.added+1
+	binary.LittleEndian.PutUint64(r[2:recordHeader], f.Fingerprint)
 	r[0], r[1] = byte(len(id)), f.State
-	binary.LittleEndian.PutUint64(r[2:], f.Fingerprint)
-	copy(r[recordHeader:], id)
 	if len(f.Outcome) > 0 {
-		r[1] |= flagOutcome
-		rest := r[recordHeader+len(id):]
-		binary.LittleEndian.PutUint32(rest, uint32(len(f.Outcome)))
-		copy(rest[4:], f.Outcome)
+		r.setOutcome(f.Outcome)
 	}
+	copy(r[recordHeader:], id)
 	return a
+}
+
+func (r record) setOutcome(outcome []byte) {
+	r[1] |= flagOutcome
+	rest := r[recordHeader+int(r[0]):]
+	binary.LittleEndian.PutUint32(rest, uint32(len(outcome)))
+	copy(rest[4:], outcome)
 }
 
 // openTail makes room for a record in the cohort of this time.
