@@ -21,7 +21,8 @@ var (
 	ErrConflict = spec.ErrConflict
 	// ErrFull says that the queue is at its Capacity. The id stays unused.
 	ErrFull = spec.ErrFull
-	// ErrSkipped marks a batch item behind a refused item of its group. The id stays unused.
+	// ErrSkipped says that a batch item was not accepted, because an earlier item of its
+	// group was refused. The id stays unused.
 	ErrSkipped = spec.ErrSkipped
 	// ErrEmpty says that TryReceive found no ready payment.
 	ErrEmpty = spec.ErrEmpty
@@ -33,9 +34,11 @@ var (
 	ErrWrongState = spec.ErrWrongState
 	// ErrClosed says that Close has been called.
 	ErrClosed = spec.ErrClosed
-	// ErrLocked says that another queue has the journal's directory open.
+	// ErrLocked says that another queue, or a program that is reading the journal, has
+	// its directory open.
 	ErrLocked = spec.ErrLocked
-	// ErrCorrupt says that confirmed data in a journal is damaged or missing.
+	// ErrCorrupt says that confirmed data in a journal is damaged or missing, or that
+	// an export is damaged or incomplete.
 	ErrCorrupt = spec.ErrCorrupt
 	// ErrStorage says that a write to the journal failed. The outcome of the calls
 	// under way is unknown, and the queue refuses all others until it is reopened.

@@ -27,8 +27,8 @@ func (q *Queue) Resolve(ctx context.Context, id, result string) error {
 	return q.change(ctx, cmp.Or(spec.CheckName("ID", id), spec.CheckResult(result)), c, func(*shard, *entry, instant) {})
 }
 
-// Cancel finishes a payment without paying it, and returns its status just
-// before. The id stays used. If Delivered is true there, a consumer may have
+// Cancel finishes a payment without paying it, and returns the status that it had
+// just before. The id stays used. If Delivered is true there, a consumer may have
 // paid it all the same.
 //
 // A payment that is in flight or finished gets [ErrWrongState], and an unknown
@@ -44,10 +44,10 @@ func (q *Queue) Cancel(ctx context.Context, id string) (Status, error) {
 	return status, nil
 }
 
-// CancelGroup cancels all of a group's unfinished payments, lets none of them out
-// in between, and returns their number, which is 0 for an unknown group. With the
-// head in flight it cancels none, and returns [ErrWrongState]. It doesn't close the
-// group, so a payment that is submitted to it later is delivered.
+// CancelGroup cancels all of a group's unfinished payments in one step, so that none
+// can be delivered in between. It returns their number, which is 0 for an unknown group.
+// With the head in flight it cancels none, and returns [ErrWrongState]. It doesn't close
+// the group, so a payment that is submitted to it later is delivered.
 func (q *Queue) CancelGroup(ctx context.Context, group string) (int, error) {
 	var canceled int
 	err := q.call(ctx, spec.CheckName("Group", group), func() (err error) {

@@ -180,7 +180,7 @@ type Stats struct {
 	OldestReady time.Duration
 
 	// Submits that were accepted, or refused as repeats. Like the counters below,
-	// they count from when this handle was made.
+	// they start at zero in New or Open.
 	Submitted, Duplicates, Conflicts uint64
 	// Leases that were taken, and those that ended by an ack, by running out and by Nack.
 	Delivered, Acked, Expired, Nacked uint64
@@ -249,11 +249,11 @@ type State uint8
 // The states, with their texts.
 const (
 	StateReady     State = iota + 1 // "ready": a receive can take it
-	StateDelayed                    // "delayed": waiting for its delay or backoff to end
+	StateDelayed                    // "delayed": waiting for its Delay, NotBefore or backoff to end
 	StateBlocked                    // "blocked": behind an earlier payment of its group
 	StateInFlight                   // "in_flight": leased to a consumer
 	StateDead                       // "dead": rejected, or out of deliveries
-	StateCompleted                  // "completed": acknowledged
+	StateCompleted                  // "completed": acknowledged or resolved
 	StateCanceled                   // "canceled"
 )
 

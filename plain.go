@@ -7,8 +7,9 @@ import (
 	"time"
 )
 
-// ConcurrentPaymentQueue is a [Queue] in memory behind booleans and strings. It is
-// safe for concurrent use. Every refusal is a plain false: use a Queue to learn why.
+// ConcurrentPaymentQueue is an in-memory [Queue] with a simpler interface: amounts are
+// float64, receipts are strings, and answers are booleans. It is safe for concurrent
+// use. Every refusal is a plain false: use a Queue to learn why.
 type ConcurrentPaymentQueue struct{ queue *Queue }
 
 // NewConcurrentPaymentQueue returns an empty queue whose leases last for

@@ -30,12 +30,13 @@ type Config struct {
 	// VisibilityTimeout is the length of a lease, up to ten years. 0 means 30 s.
 	VisibilityTimeout time.Duration
 	// Shards is the number of independently locked parts, from 1 to 1024. With 1,
-	// each priority is a strict FIFO. 0 chooses at least 4, from GOMAXPROCS.
+	// each priority is a strict FIFO. 0 chooses a number from GOMAXPROCS, at least 4.
 	Shards int
-	// MaxDeliveries makes a payment a dead letter when that delivery expires or is
-	// nacked. 0 means no limit.
+	// MaxDeliveries is the most attempts that a payment gets. If the last one expires
+	// or is nacked, the payment becomes a dead letter. 0 means no limit.
 	MaxDeliveries int
-	// Capacity is the most unfinished payments, dead ones included. 0 means no limit.
+	// Capacity limits the number of unfinished payments, dead letters included. At the
+	// limit a submit gets ErrFull. 0 means no limit.
 	Capacity int
 	// Retention is how long a finished id is remembered, and so refused: it is
 	// forgotten between one and two retentions later. 0 means for ever.
@@ -170,8 +171,8 @@ func (q *Queue) stop(cause error) {
 // seals its journal, if it has one. It can be repeated, or raced with any call.
 //
 // [Queue.Export] still answers afterwards, so that what is left in memory can be saved. So do
-// [Queue.Lookup], [Queue.List], [Queue.ListGroup] and [Queue.Stats], in which leases and
-// delays go on ending. Every other call gets ErrClosed.
+// [Queue.Lookup], [Queue.List], [Queue.ListGroup] and [Queue.Stats], and they still show
+// leases and delays ending as time passes. Every other call gets ErrClosed.
 func (q *Queue) Close() error {
 	q.closeOnce.Do(func() {
 		q.stop(ErrClosed)

@@ -9,7 +9,7 @@ import (
 )
 
 // Receive leases a ready payment of the highest priority, and waits for one
-// until ctx ends. With an error, it has taken nothing.
+// until ctx ends. If it returns an error, it has leased nothing.
 func (q *Queue) Receive(ctx context.Context, opts ...ReceiveOption) (m Message, err error) {
 	_, err = q.receive(ctx, sliceOf(&m), opts, true)
 	return m, err
@@ -26,14 +26,14 @@ func (q *Queue) TryReceive(ctx context.Context, opts ...ReceiveOption) (m Messag
 func sliceOf(m *Message) []Message { return unsafe.Slice(m, 1) }
 
 // ReceiveBatch waits for one payment as [Queue.Receive] does, and then takes what
-// else is ready. It fills the start of dst, which has room for 1 to 100,000
-// messages, and returns their number.
+// else is ready. It stores the messages at the start of dst, and returns their
+// number. The length of dst must be from 1 to 100,000.
 func (q *Queue) ReceiveBatch(ctx context.Context, dst []Message, opts ...ReceiveOption) (int, error) {
 	return q.receive(ctx, dst, opts, true)
 }
 
-// ReceiveOption changes the terms of one receive. Of two options of one kind,
-// the later holds.
+// ReceiveOption changes the terms of one receive. If an option is given twice,
+// the later one applies.
 type ReceiveOption spec.Option
 
 // WithVisibility sets the length of this lease, in place of the queue's
@@ -44,7 +44,7 @@ func WithVisibility(d time.Duration) ReceiveOption { return ReceiveOption(spec.V
 // the limits of an ID, but may be empty.
 func WithOwner(name string) ReceiveOption { return ReceiveOption(spec.OwnerOption(name)) }
 
-// FromGroup takes nothing but the head of this group.
+// FromGroup restricts the receive to the head of this group.
 func FromGroup(group string) ReceiveOption { return ReceiveOption(spec.GroupOption(group)) }
 
 // A receive is one call's terms, and what it has taken so far.

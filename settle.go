@@ -33,7 +33,8 @@ func (q *Queue) AckResult(ctx context.Context, id string, r Receipt, result stri
 // AckBatch acknowledges up to 100,000 messages, as if one by one and in order.
 //
 // If any is refused, the result is a [*BatchError], and the others were
-// acknowledged. An error of the whole call is returned bare.
+// acknowledged. An error that concerns the whole call, such as [ErrClosed], is
+// returned directly and not in a BatchError.
 func (q *Queue) AckBatch(ctx context.Context, ms []Message) error {
 	return q.callBatch(ctx, len(ms), func(b batch) batch {
 		for i := 0; i < len(ms); {
@@ -113,8 +114,8 @@ func (q *Queue) Postpone(ctx context.Context, id string, r Receipt, delay time.D
 	})
 }
 
-// Reject makes a payment a dead letter at once. It holds its group until it is
-// redriven or canceled. The reason is cut to 1 KiB of valid UTF-8.
+// Reject makes a payment a dead letter at once. It blocks its group until it is
+// redriven, resolved or canceled. The reason is cut to 1 KiB of valid UTF-8.
 func (q *Queue) Reject(ctx context.Context, id string, r Receipt, reason string) error {
 	reason = spec.TrimReason(reason)
 	return q.change(ctx, nil, change{id: id, receipt: r}, func(s *shard, e *entry, now instant) {

@@ -33,7 +33,8 @@ func (q *Queue) Submit(ctx context.Context, p Payment) error {
 // If any is refused, the result is a [*BatchError], and the others were
 // accepted. Once an item gets [ErrInvalid], [ErrConflict] or [ErrFull], the later
 // new items of its group get [ErrSkipped], so that none runs without its
-// predecessor. An error of the whole call is returned bare.
+// predecessor. An error that concerns the whole call, such as [ErrClosed], is
+// returned directly and not in a BatchError.
 func (q *Queue) SubmitBatch(ctx context.Context, ps []Payment) error {
 	return q.callBatch(ctx, len(ps), func(b batch) batch {
 		for first := 0; first < len(ps); first += windowItems {
