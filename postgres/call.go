@@ -161,3 +161,5 @@ var literalEscapes = strings.NewReplacer(`\`, `\\`, `'`, `''`)
 
 // literal quotes text for a message that holds several statements, and so can't have parameters.
 func literal(text string) string { return "E'" + literalEscapes.Replace(text) + "'" }
+
+func byteaLiteral(data []byte) string { return fmt.Sprintf(`E'\\x%x'`, data) }

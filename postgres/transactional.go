@@ -80,7 +80,7 @@ func (q *Queue) TransactionalSQL(db *sql.DB, fn func(context.Context, *sql.Tx, p
 // A handlerTx is what a transactional handler needs from a driver's transaction.
 // Its methods return the driver's errors as they are.
 type handlerTx interface {
-	// commit sends a message that ends in a call of payq_ack_one, with a COMMIT added. It
+	// commit sends a message that ends in an ackStatement, with a COMMIT added. It
 	// reports whether the payment's group may have a new head.
 	commit(ctx context.Context, ack string) (advanced bool, err error)
 	// isMarked reports whether markQuery finds a row.
@@ -184,7 +184,7 @@ func timeLeft(ctx context.Context) time.Duration {
 // The idle timeout needs nobody's help, but restarts with each statement and doesn't run
 // during one. So the application_name states the limit too, for payq_end_overdue.
 func (q *Queue) markTransaction(applicationName string, limit time.Duration) string {
-	label := fmt.Sprintf("%.*s payq:%.0fs", maxApplicationName, applicationName, math.Ceil(limit.Seconds()))
+	label := fmt.Sprintf("%.*s payq:%ds", maxApplicationName, applicationName, int64(math.Ceil(limit.Seconds())))
 	return "SET LOCAL payq.transactional = on; SET LOCAL application_name = " + literal(label) + ";" + q.limitIdleTime(limit)
 }
 
@@ -211,13 +211,7 @@ func (q *Queue) ackAndCommit(ctx context.Context, tx handlerTx, m *payq.Message)
 	if tx.rolledBack() {
 		return worker.Permanent(errTransactionEnded)
 	}
-	result := "NULL"
-	if text, set := workerhook.Result(ctx); set {
-		result = byteaLiteral([]byte(text))
-	}
-	seq, generation, token := receiptColumns(m.Receipt)
-	ack := fmt.Sprintf("SELECT %s.payq_ack_one(%d, %s, %d, %d, %s, %d, true, %s)",
-		q.db.schema, q.number, literal(m.ID), seq, generation, byteaLiteral(token), micros(q.cfg.Retention), result)
+	ack := q.ackStatement(ctx, m)
 
 	// Only a payment with a group can meet a lock that is held for long. The savepoint
 	// keeps the function's work while the ack tries again, and the worker renews the lease.
@@ -265,4 +259,15 @@ func (q *Queue) ackAndCommit(ctx context.Context, tx handlerTx, m *payq.Message)
 	}
 }
 
-func byteaLiteral(data []byte) string { return fmt.Sprintf(`E'\\x%x'`, data) }
+// ackStatement returns the statement that acks m, with the result that the handler has set.
+func (q *Queue) ackStatement(ctx context.Context, m *payq.Message) string {
+	seq, generation, token := receiptColumns(m.Receipt)
+	args := fmt.Sprintf("%d, %s, %d, %d, %s, %d", q.number, literal(m.ID), seq, generation, byteaLiteral(token), micros(q.cfg.Retention))
+	result := "NULL"
+	if text, set := workerhook.Result(ctx); set {
+		result = byteaLiteral([]byte(text))
+	} else if m.Group == "" {
+		return "CALL " + q.db.schema + ".payq_ack_plain(" + args + ")"
+	}
+	return "SELECT " + q.db.schema + ".payq_ack_one(" + args + ", true, " + result + ")"
+}

@@ -55,7 +55,11 @@ func (tx *pgxHandlerTx) send(ctx context.Context, message string) ([]*pgconn.Res
 
 func (tx *pgxHandlerTx) commit(ctx context.Context, ack string) (advanced bool, err error) {
 	results, err := tx.send(ctx, ack+"; COMMIT")
-	return err == nil && string(results[len(results)-2].Rows[0][0]) == "t", err
+	if err != nil {
+		return false, err
+	}
+	answer := results[len(results)-2].Rows // payq_ack_plain returns none
+	return len(answer) > 0 && string(answer[0][0]) == "t", nil
 }
 
 func (tx *pgxHandlerTx) isMarked(ctx context.Context) (bool, error) {

@@ -107,3 +107,19 @@ func TestFunctionMayRollBackAndFailButNotCommitOnTheConnection(t *testing.T) {
 		require.Contains(t, committed.Reason, "ended its transaction")
 	})
 }
+
+func TestLeaseThatRunsOutWhileTheAckWaitsForItsRowIsStale(t *testing.T) {
+	t.Parallel()
+	s, q := newQueue(t)
+	book, m := s.ledger(), q.SubmitAndTake(pay("a"))
+	holder := s.begin(pgx.ReadCommitted)
+	outlast := shorten(q, m)
+	require.NoError(t, errorOf(holder.Exec(t.Context(), "SELECT FROM "+s.table("payq_payments")+" FOR UPDATE")))
+	late := start(t, func() error { return q.Transactional(book)(t.Context(), m) })
+	s.awaitBlocked(1)
+	outlast()
+	require.NoError(t, holder.Commit(t.Context()))
+	require.ErrorIs(t, late.Result(), payq.ErrStaleReceipt)
+	require.Zero(t, s.rows("ledger"))
+	q.MustAck(q.Take("a"))
+}

@@ -37,7 +37,7 @@ DECLARE
     _function regprocedure;
 BEGIN
     FOREACH _function IN ARRAY _functions LOOP
-        EXECUTE format('ALTER FUNCTION %s SET search_path = %I, pg_temp SET plan_cache_mode = force_generic_plan '
+        EXECUTE format('ALTER ROUTINE %s SET search_path = %I, pg_temp SET plan_cache_mode = force_generic_plan '
             'SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off '
             'SET enable_incremental_sort = off',
             _function, current_schema());
@@ -266,8 +266,8 @@ DECLARE
     _lapsed boolean[];
     _seen   boolean[];
 BEGIN
-    _now := clock_timestamp()
-    FROM pg_advisory_xact_lock(payq_token_lock(_token)), pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
+    PERFORM pg_advisory_xact_lock(payq_token_lock(_token)), pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
+    _now := clock_timestamp();
     -- The pause is read in the same snapshot as the payments, and before any is locked.
     IF _group = '' THEN
         -- Rows are locked as the outer LIMIT asks for them, and this statement runs once.
@@ -456,7 +456,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION payq_ack_one(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
-    _retention_us bigint, _transactional boolean, _result bytea DEFAULT NULL) RETURNS boolean LANGUAGE plpgsql AS $$
+    _retention_us bigint, _transactional boolean, _result bytea) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _now      timestamptz := clock_timestamp();
     _group    text        := '';
@@ -500,6 +500,26 @@ BEGIN
         WHERE queue = _queue AND id = _id;
     END IF;
     RETURN CASE WHEN _group = '' THEN false ELSE payq_advance(_queue, _group, _seq) END;
+END $$;
+
+CREATE PROCEDURE payq_ack_plain(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _retention_us bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    _live boolean;
+BEGIN
+    DELETE FROM payq_payments
+    WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND due_at > clock_timestamp()
+        AND grp = '' AND current_setting('payq.transactional', true) = 'on'
+    RETURNING due_at > clock_timestamp() INTO _live;
+    IF _live IS NOT TRUE THEN
+        -- This sorts out every other case. Its error undoes the DELETE of a lease that has just run out.
+        PERFORM payq_ack_one(_queue, _id, _seq, _generation, _token, _retention_us, true, NULL);
+        RETURN;
+    END IF;
+    INSERT INTO payq_tallies (queue, finished) VALUES (_queue, 1);
+    IF _retention_us > 0 THEN
+        UPDATE payq_ids SET forget_at = clock_timestamp() + _retention_us * interval '1 microsecond' WHERE queue = _queue AND id = _id;
+    END IF;
 END $$;
 
 CREATE FUNCTION payq_ack_tx_v6(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
@@ -828,10 +848,10 @@ END $$;
 
 SELECT payq_pin('payq_open', 'payq_lookup_v6', 'payq_lookup_many', 'payq_ended', 'payq_last_seq', 'payq_list_v6',
     'payq_list_group', 'payq_stats', 'payq_stats_v6', 'payq_is_idle', 'payq_submit_v6', 'payq_take_v6',
-    'payq_undo_leases', 'payq_expire', 'payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_and_take',
-    'payq_ack_tx_v6', 'payq_settle', 'payq_settle_many', 'payq_redrive_v6', 'payq_resolve', 'payq_cancel_v6',
-    'payq_cancel_group', 'payq_pause', 'payq_outlook', 'payq_announce', 'payq_floors', 'payq_tidy', 'payq_lookup',
-    'payq_list', 'payq_redrive', 'payq_cancel', 'payq_submit', 'payq_take', 'payq_ack_tx');
+    'payq_undo_leases', 'payq_expire', 'payq_ack', 'payq_ack_one', 'payq_ack_plain', 'payq_ack_results',
+    'payq_ack_and_take', 'payq_ack_tx_v6', 'payq_settle', 'payq_settle_many', 'payq_redrive_v6', 'payq_resolve',
+    'payq_cancel_v6', 'payq_cancel_group', 'payq_pause', 'payq_outlook', 'payq_announce', 'payq_floors', 'payq_tidy',
+    'payq_lookup', 'payq_list', 'payq_redrive', 'payq_cancel', 'payq_submit', 'payq_take', 'payq_ack_tx');
 
 INSERT INTO payq_versions VALUES (6, 5);
 

@@ -135,7 +135,7 @@ DECLARE
     _function regprocedure;
 BEGIN
     FOREACH _function IN ARRAY _functions LOOP
-        EXECUTE format('ALTER FUNCTION %s SET search_path = %I, pg_temp SET plan_cache_mode = force_generic_plan '
+        EXECUTE format('ALTER ROUTINE %s SET search_path = %I, pg_temp SET plan_cache_mode = force_generic_plan '
             'SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off '
             'SET enable_incremental_sort = off',
             _function, current_schema());

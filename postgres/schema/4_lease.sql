@@ -48,8 +48,8 @@ DECLARE
     _lapsed boolean[];
     _seen   boolean[];
 BEGIN
-    _now := clock_timestamp()
-    FROM pg_advisory_xact_lock(payq_token_lock(_token)), pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
+    PERFORM pg_advisory_xact_lock(payq_token_lock(_token)), pg_advisory_xact_lock_shared(payq_expiry_lock(_queue));
+    _now := clock_timestamp();
     -- The pause is read in the same snapshot as the payments, and before any is locked.
     IF _group = '' THEN
         -- Rows are locked as the outer LIMIT asks for them, and this statement runs once.

@@ -154,7 +154,7 @@ END $$;
 -- Transactional sends this with its COMMIT, and sets _transactional. It then raises PQ002
 -- unless this is still the transaction that Transactional began.
 CREATE FUNCTION payq_ack_one(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
-    _retention_us bigint, _transactional boolean, _result bytea DEFAULT NULL) RETURNS boolean LANGUAGE plpgsql AS $$
+    _retention_us bigint, _transactional boolean, _result bytea) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _now      timestamptz := clock_timestamp();
     _group    text        := '';
@@ -198,6 +198,29 @@ BEGIN
         WHERE queue = _queue AND id = _id;
     END IF;
     RETURN CASE WHEN _group = '' THEN false ELSE payq_advance(_queue, _group, _seq) END;
+END $$;
+
+-- payq_ack_one for Transactional's usual case: a payment with no group and no result. It is cheaper
+-- because a CALL needs no planning, and because it has fewer expressions, each of which the
+-- server sets up again in every transaction.
+CREATE PROCEDURE payq_ack_plain(_queue bigint, _id text, _seq bigint, _generation bigint, _token bytea,
+    _retention_us bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    _live boolean;
+BEGIN
+    DELETE FROM payq_payments
+    WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND due_at > clock_timestamp()
+        AND grp = '' AND current_setting('payq.transactional', true) = 'on'
+    RETURNING due_at > clock_timestamp() INTO _live;
+    IF _live IS NOT TRUE THEN
+        -- This sorts out every other case. Its error undoes the DELETE of a lease that has just run out.
+        PERFORM payq_ack_one(_queue, _id, _seq, _generation, _token, _retention_us, true, NULL);
+        RETURN;
+    END IF;
+    INSERT INTO payq_tallies (queue, finished) VALUES (_queue, 1);
+    IF _retention_us > 0 THEN
+        UPDATE payq_ids SET forget_at = clock_timestamp() + _retention_us * interval '1 microsecond' WHERE queue = _queue AND id = _id;
+    END IF;
 END $$;
 
 -- payq_ack_one for a caller's transaction. A refusal is rolled back, so that it leaves
@@ -260,5 +283,5 @@ BEGIN
     END LOOP;
 END $$;
 
-SELECT payq_pin('payq_ack', 'payq_ack_one', 'payq_ack_results', 'payq_ack_and_take', 'payq_ack_tx_v6', 'payq_settle',
-    'payq_settle_many');
+SELECT payq_pin('payq_ack', 'payq_ack_one', 'payq_ack_plain', 'payq_ack_results', 'payq_ack_and_take', 'payq_ack_tx_v6',
+    'payq_settle', 'payq_settle_many');

@@ -119,6 +119,18 @@ func TestResultAndFollowUpAreCommittedWithTheAck(t *testing.T) {
 	})
 }
 
+func TestAckedIDIsForgottenAfterTheRetention(t *testing.T) {
+	eachDriver(t, func(t *testing.T, s *site) {
+		q := s.open(postgres.Config{Retention: moment})
+		for _, p := range []payq.Payment{pay("alone"), inGroup("g", "grouped")} {
+			require.ErrorIs(t, q.transactional(s.book)(t.Context(), q.SubmitAndTake(p)), worker.ErrSettled)
+		}
+		eventually(t, func() bool { return q.MustStats().Remembered == 0 })
+		q.RequireUnknown("alone")
+		q.RequireUnknown("grouped")
+	})
+}
+
 func TestAckWakesTheReceiverOfTheGroupsNextPayment(t *testing.T) {
 	eachDriver(t, func(t *testing.T, s *site) {
 		q := s.open(postgres.Config{})
