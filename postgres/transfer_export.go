@@ -82,6 +82,9 @@ func (r *exportedRow) scanPayment(row pgx.Row) error {
 		(*storedBytes)(&r.Body), (*storedHeaders)(&r.Headers), &deliveries, &r.position, &r.State, &r.LastAttempt, &r.Delivered,
 		&r.SubmittedAt, &r.At, (*storedTime)(&r.NotBefore), (*storedBytes)(&r.Reason))
 	r.Deliveries = int32(min(deliveries, math.MaxInt32))
+	if r.State == export.Blocked {
+		r.At = time.Time{} // an import works out the end of its delay
+	}
 	return err
 }
 
@@ -110,13 +113,8 @@ func (q *Queue) exportPayments(ctx context.Context, out *export.Writer) (written
 		covered := len(wanted)
 		for i := range page {
 			row := &page[i]
-			if done+row.position > firstBlocked && row.State != export.Blocked {
-				// It has become its group's head, but the export may have the earlier head too.
-				// So it is shown as it was.
-				row.State, row.Deliveries, row.Delivered, row.LastAttempt, row.Reason = export.Blocked, 0, false, false, ""
-			}
-			if row.State == export.Blocked {
-				row.At = time.Time{}
+			if done+row.position > firstBlocked {
+				row.KeepBlocked()
 			}
 			if err := out.Write(&row.Entry); err != nil {
 				return nil, err

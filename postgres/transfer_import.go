@@ -10,7 +10,6 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/internal/export"
-	"github.com/payq/payq/internal/spec"
 )
 
 // Import adds the payments and finished ids of an export from any backend, as
@@ -125,7 +124,7 @@ func importArgs(queue int64, chunk []export.Entry) []any {
 	return []any{
 		queue,
 		column(chunk, func(e entry) string { return e.ID }),
-		column(chunk, fingerprintOf),
+		column(chunk, func(e entry) int64 { return int64(e.PaymentFingerprint()) }),
 		column(chunk, func(e entry) string { return e.State }),
 		column(chunk, timeOf),
 		column(detailed, func(e entry) string { return e.Group }),
@@ -151,13 +150,6 @@ func column[T any](entries []export.Entry, field func(*export.Entry) T) []T {
 		values[i] = field(&entries[i])
 	}
 	return values
-}
-
-func fingerprintOf(e *export.Entry) int64 {
-	if e.Finished() {
-		return int64(e.Fingerprint)
-	}
-	return int64(spec.Fingerprint(e.Amount, e.Currency, e.Group, string(e.Body)))
 }
 
 // timeOf returns an entry's element of payq_import's _times.
