@@ -29,9 +29,9 @@ type Config struct {
 	// Retention is how long the ids that this handle finishes are remembered.
 	// Zero means for ever.
 	Retention time.Duration
-	// PollInterval is the longest that a waiting receive goes without looking. It
-	// matters only when a notification is lost, as all are behind PgBouncer.
-	// Zero means one second.
+	// PollInterval is how often a waiting receive checks the queue. It matters only
+	// when a notification is lost, and behind PgBouncer, where a handle gets no
+	// notifications. Zero means one second.
 	PollInterval time.Duration
 	// MaxDeliveries applies to the leases that this handle takes. Zero means no limit.
 	MaxDeliveries int

@@ -85,7 +85,7 @@ func (q *Queue) List(ctx context.Context, state payq.State) iter.Seq2[payq.Statu
 }
 
 // ListGroup yields a group's unfinished payments in order, head first, at a cost that
-// follows the group's size and not the queue's. Otherwise it is as [Queue.List].
+// depends on the size of the group and not of the queue. In all else it is like [Queue.List].
 func (q *Queue) ListGroup(ctx context.Context, group string) iter.Seq2[payq.Status, error] {
 	return q.list(ctx, spec.CheckName("Group", group), func(left seqRange) (page []statusRow, err error) {
 		err = q.queryAfterExpiry(ctx, func() (seqRange, bool, error) {
@@ -137,7 +137,8 @@ func (q *Queue) statuses(ctx context.Context, exec executor, function string, ar
 
 // Stats counts the whole queue's payments, at a cost that grows with the unfinished
 // ones. Its counters are this handle's alone. An expiry is counted by the handle
-// that first meets it, and SubmitTx and AckTx count without waiting for a commit.
+// that first meets it, and the calls of a [Tx] are counted when they return, even if
+// the transaction is then rolled back.
 func (q *Queue) Stats(ctx context.Context) (payq.Stats, error) {
 	if err := spec.ContextErr(ctx); err != nil {
 		return payq.Stats{}, err
@@ -163,7 +164,7 @@ func (q *Queue) Stats(ctx context.Context) (payq.Stats, error) {
 }
 
 // WaitIdle returns once nothing is ready, delayed or in flight. Dead payments, and
-// those behind them, may remain. It looks about twenty times a second.
+// those behind them, may remain. It polls about twenty times a second.
 func (q *Queue) WaitIdle(ctx context.Context) error {
 	if err := q.enter(ctx); err != nil {
 		return err

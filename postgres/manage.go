@@ -27,7 +27,8 @@ func (q *Queue) Redrive(ctx context.Context, id string) error {
 }
 
 // Resolve completes a dead payment as [Queue.AckResult] would, for an operator who has
-// found that the provider did pay it. Other states and unknown ids are answered as by Redrive.
+// found that the provider did pay it. Any other state gets [payq.ErrWrongState], and an
+// unknown id [payq.ErrNotFound].
 func (q *Queue) Resolve(ctx context.Context, id, result string) error {
 	if err := cmp.Or(q.enter(ctx), spec.CheckName("ID", id), spec.CheckResult(result)); err != nil {
 		return err
@@ -44,7 +45,7 @@ func (q *Queue) Resolve(ctx context.Context, id, result string) error {
 	return nil
 }
 
-// Cancel finishes a payment, keeps its id used, and returns its status just before.
+// Cancel finishes a payment, keeps its id used, and returns the status that it had just before.
 // A payment that is in flight or finished gets [payq.ErrWrongState], and an unknown
 // id [payq.ErrNotFound].
 func (q *Queue) Cancel(ctx context.Context, id string) (payq.Status, error) {

@@ -108,7 +108,8 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Queue, error) {
 // Close wakes every waiter with [payq.ErrClosed], and returns once the handle's
 // goroutines have ended. It closes neither the pool nor the queue's other handles.
 // Callers keep their leases, and a call that has reached the server may still finish.
-// Lookup, List and Stats still answer afterwards. It can be repeated, and returns nil.
+// Export, Lookup, List, ListGroup and Stats still answer afterwards. It can be repeated,
+// and returns nil.
 func (q *Queue) Close() error {
 	q.closeOnce.Do(func() {
 		q.goroutines.stop()

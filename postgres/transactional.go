@@ -52,9 +52,10 @@ var errTransactionEnded = errors.New("the function given to Transactional ended 
 // Rollback and then return an error. The server ends a transaction that outlasts the Timeout.
 //
 // Handlers on one pool take turns so as to leave a connection free, and that wait doesn't
-// count against their Timeout. If it takes more than half of an earlier deadline of the
-// caller's, the payment is postponed and fn isn't called. A pool of one connection ends
-// [worker.Run] with [payq.ErrInvalid]. A nil fn gives a nil handler.
+// count against their Timeout. It does count against a deadline that middleware has put on
+// the handler's context. If it uses more than half of that time, the payment is postponed and
+// fn isn't called. A pool of one connection ends [worker.Run] with [payq.ErrInvalid]. A nil
+// fn gives a nil handler.
 func (q *Queue) Transactional(fn func(context.Context, pgx.Tx, payq.Message) error) worker.Handler {
 	return transactional(q, q.beginPgx, fn)
 }

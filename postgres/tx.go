@@ -19,8 +19,9 @@ import (
 // The calls run at the transaction's isolation level. An error from the server, such as a
 // serialization failure, is passed on as the driver's own error type, for [errors.As].
 //
-// Each call locks its payments' ids and groups until the transaction ends, so make it late.
-// Transactions that touch several groups avoid deadlocks by doing so in order of name.
+// Each call locks its payments' ids and groups until the transaction ends, so make these
+// calls last, just before the commit. Transactions that touch several groups avoid deadlocks
+// by doing so in order of name.
 type Tx struct {
 	q    *Queue
 	exec executor // nil if the transaction is
@@ -78,7 +79,8 @@ func (t Tx) SubmitBatch(ctx context.Context, ps []payq.Payment) error {
 // transaction commits. After a nil result nobody else can get the payment until the
 // transaction ends, past the lease's deadline too, so what is committed with it happens exactly once.
 //
-// After [payq.ErrStaleReceipt] the transaction is usable, but roll it back: the work is another's.
+// After [payq.ErrStaleReceipt] the transaction is usable, but roll it back: the lease has
+// ended, and another consumer may have the payment.
 func (t Tx) Ack(ctx context.Context, id string, r payq.Receipt) error {
 	return t.ack(ctx, newAcknowledgement(id, r))
 }

@@ -9,7 +9,7 @@
 --
 -- Programs read a function's columns by position, so a released function keeps its
 -- arguments and columns. One that needs more has a successor named for the schema
--- version that added it, such as payq_take_v6. The old forms are in the last file.
+-- version that added it, such as payq_take_v6. The old forms are in 8_version5.sql.
 --
 -- No two of the library's calls deadlock, because each call that waits takes its
 -- locks in this order:
