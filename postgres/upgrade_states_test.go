@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -69,13 +70,27 @@ func TestUpgradeKeepsEveryPaymentThatTheReleaseStored(t *testing.T) {
 			requireUpgraded(t, q, records)
 			require.NoError(t, q.Close())
 
+			upgraded := readFiles(t, dir)
 			output, err := exec.CommandContext(t.Context(), program, "open", dir).CombinedOutput()
 			require.Error(t, err)
 			require.Contains(t, string(output), errors.ErrUnsupported.Error())
+			require.Equal(t, upgraded, readFiles(t, dir), "the release changed a journal that it refused")
 			output, err = exec.CommandContext(t.Context(), program, "open", wayBack).CombinedOutput()
 			require.NoError(t, err, "%s", output)
 		})
 	}
+}
+
+// readFiles returns the contents of a directory's files, by name.
+func readFiles(t *testing.T, dir string) map[string][]byte {
+	entries, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	files := map[string][]byte{}
+	for _, entry := range entries {
+		files[entry.Name()], err = os.ReadFile(filepath.Join(dir, entry.Name()))
+		require.NoError(t, err)
+	}
+	return files
 }
 
 // afterRestart changes a status as any restart of a journal does. It takes the time of a death from got.

@@ -70,6 +70,8 @@ func TestReleasedWorkersKeepWorkingDuringAndAfterTheUpgrade(t *testing.T) {
 	requireProgress()
 
 	q := s.open(Config{})
+	// Its priority would put it ahead of the backlog, if it were due.
+	q.MustSubmit(payq.Payment{ID: "scheduled", Amount: 1, Priority: payq.PriorityHigh, NotBefore: time.Now().Add(long)})
 	var stall time.Duration
 	require.NoError(t, errorOf(fmt.Fprintln(input)))
 	require.NoError(t, errorOf(fmt.Fscanln(output, &stall)))
@@ -95,6 +97,7 @@ func TestReleasedWorkersKeepWorkingDuringAndAfterTheUpgrade(t *testing.T) {
 	require.NoError(t, errorOf(fmt.Fscan(output, &submitted, &booked)))
 	require.NoError(t, released.Wait())
 
+	q.RequireState(payq.StateDelayed, "scheduled")
 	stats := q.MustStats()
 	require.Equal(t, []int{booked, submitted - booked}, []int{stats.Remembered, stats.Ready + stats.Blocked + stats.InFlight})
 	s.exec("ALTER TABLE ledger SET SCHEMA payq")
