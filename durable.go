@@ -54,21 +54,27 @@ func (d *durable) awaitDeliveries(r *receive) error {
 // A shard reuses the buffer in which it encodes records, unless that has grown past this size.
 const maxScratchBytes = 4 << 10
 
-// append adds a record, which was encoded into s.record, to the journal, and returns
-// its position. liveBytes is how much the change adds to the size of a snapshot.
-func (s *shard) append(data []byte, liveBytes int64) uint64 {
+// keepScratch keeps the buffer of a record that was encoded into s.record, and returns the record.
+func (s *shard) keepScratch(data []byte) []byte {
 	if cap(data) <= maxScratchBytes {
 		s.record = data[:0]
 	}
-	return uint64(s.q.durable.log.Append(data, liveBytes))
+	return data
 }
 
-// appendChange is append for a record that awaitSync must wait for.
+// appendChange adds a record that awaitSync must wait for to the journal, and returns its
+// position. liveBytes is how much the change adds to the size of a snapshot.
 func (s *shard) appendChange(data []byte, liveBytes int64) uint64 {
-	position, last := s.append(data, liveBytes), &s.q.durable.lastChange
+	position := s.q.durable.log.Append(s.keepScratch(data), liveBytes)
+	s.q.durable.noteChange(position)
+	return uint64(position)
+}
+
+// noteChange makes awaitSync wait for the record at a position.
+func (d *durable) noteChange(position journal.Position) {
 	for {
-		if old := last.Load(); old >= position || last.CompareAndSwap(old, position) {
-			return position
+		if old := d.lastChange.Load(); old >= uint64(position) || d.lastChange.CompareAndSwap(old, uint64(position)) {
+			return
 		}
 	}
 }
@@ -92,14 +98,30 @@ func (s *shard) logUpdate(e *entry) {
 	}
 }
 
-func (s *shard) logDelivery(e *entry, r *receive) {
+// logDeliveries records the leases of r's messages from index first on, which the shard
+// has granted in this hold of its mutex.
+func (s *shard) logDeliveries(r *receive, first int) {
 	if s.q.durable != nil {
-		s.appendDelivery(e, r)
+		s.appendDeliveries(r, first)
 	}
 }
 
-func (s *shard) appendDelivery(e *entry, r *receive) {
-	r.leasePosition = s.append(updateRecord(s.record, e), 0)
+func (s *shard) appendDeliveries(r *receive, first int) {
+	ms := r.dst[first:r.taken]
+	last := s.q.durable.log.AppendEach(len(ms), func(i int) ([]byte, int64) {
+		return s.keepScratch(updateRecord(s.record, s.slab.at(ms[i].Receipt.slot()))), 0
+	})
+	r.leasePosition = max(r.leasePosition, uint64(last))
+}
+
+// logAcks is logFinish for the acks of messages whose leases are live.
+func (s *shard) logAcks(ms []Message, forgetAt instant) {
+	if d := s.q.durable; d != nil {
+		d.noteChange(d.log.AppendEach(len(ms), func(i int) ([]byte, int64) {
+			e := s.slab.at(ms[i].Receipt.slot())
+			return s.keepScratch(record.AppendFinish(s.record, e.id, uint8(StateCompleted), int64(forgetAt), nil)), finishingBytes(e)
+		}))
+	}
 }
 
 func (s *shard) logFinish(e *entry, state State, outcome []byte, forgetAt instant) {

@@ -23,7 +23,8 @@ const placeSlotBits = 32
 func (r Receipt) slot() slot { return slot(spec.Receipt(r).Place()) }
 
 // lease moves a ready entry to in flight, and adds its message to a receive that has
-// room for it. The caller converts the deadline to a time.Time, once for a whole batch.
+// room for it. The caller converts the deadline to a time.Time, once for a whole batch,
+// and must call logDeliveries before it unlocks the shard.
 func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.Time) {
 	if s.leasesAreShort() {
 		s.prefetchID(e) // for the ack
@@ -53,7 +54,6 @@ func (s *shard) lease(e *entry, r *receive, deadline instant, deadlineTime time.
 	}
 	s.enterState(e, StateInFlight, deadline)
 	s.counters.delivered++
-	s.logDelivery(e, r)
 }
 
 // issuerOf returns the shard that issued r, or nil if this queue didn't issue it.

@@ -172,7 +172,7 @@ func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, mustStop 
 	turn := uint8(min(max(len(r.dst), minTurn), maxPerLockHold))
 	// A larger batch may have used up this receiver's turn already. It must still get a
 	// payment, or its round would count the shard as empty.
-	taken := min(s.turnTaken[rank], turn-1)
+	taken, first := min(s.turnTaken[rank], turn-1), r.taken
 	for s.ready.has(rank) {
 		s.lease(s.ready.oldest(&s.slab, rank), r, deadline, deadlineTime)
 		taken++
@@ -180,6 +180,7 @@ func (s *shard) takeTurn(due instant, r *receive, rank int) (turnOver, mustStop 
 			break
 		}
 	}
+	s.logDeliveries(r, first)
 	turnOver = taken == turn || !s.ready.has(rank) && (now < s.due || now < s.nextTimer(rank).at)
 	if turnOver {
 		taken = 0
@@ -207,6 +208,7 @@ func (q *Queue) takeGroupHead(r *receive) {
 	if e := head.entry(); e.state == StateReady && q.mayLease(now) {
 		deadline := now.Add(r.Visibility)
 		s.lease(e, r, deadline, q.clock.Time(deadline))
+		s.logDeliveries(r, r.taken-1)
 	}
 	s.unlock()
 }

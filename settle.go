@@ -66,9 +66,12 @@ func (q *Queue) ackRun(ms []Message) (acked int) {
 		s.prefetchID(e)
 		e.at = now // ends the lease, in case the run has this message twice
 	}
+	forgetAt := q.forgetTime(now)
+	s.logAcks(ms[:acked], forgetAt) // first, because remove wakes the callers of Wait
 	// In reverse order each lease is the last of its heap, so removing it moves no other.
 	for i := acked - 1; i >= 0; i-- {
-		s.finish(s.slab.at(ms[i].Receipt.slot()), StateCompleted, nil, now)
+		s.remove(s.slab.at(ms[i].Receipt.slot()), StateCompleted, nil, forgetAt)
+		s.countFinish(now)
 	}
 	s.counters.acked += uint64(acked)
 	s.unlock()

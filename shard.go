@@ -345,13 +345,17 @@ func (s *shard) finish(e *entry, state State, outcome []byte, now instant) (newH
 	forgetAt := s.q.forgetTime(now)
 	s.logFinish(e, state, outcome, forgetAt)
 	newHead = s.remove(e, state, outcome, forgetAt)
-	// Under full load the sweeper gets too little processor time to free ids as fast
-	// as they are forgotten, so callers help.
+	s.countFinish(now)
+	return newHead
+}
+
+// countFinish frees some forgotten ids now and then. Under full load the sweeper gets too
+// little processor time to free them as fast as they are forgotten, so callers help.
+func (s *shard) countFinish(now instant) {
 	s.finishes++
 	if now >= s.forgetAt && s.finishes%maxPerLockHold == 0 {
 		s.forgetSomeIDs(now)
 	}
-	return newHead
 }
 
 // remove is the part of finish that a journal's replay shares. It frees the entry,
