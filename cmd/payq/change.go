@@ -112,7 +112,7 @@ func (a *app) migrateJournal(ctx context.Context) error {
 	if _, err := a.loadJournal(ctx); err != nil { // payq.Open would create a missing one
 		return err
 	}
-	format, err := journalFormat(a.dir)
+	format, err := journal.StoredFormat(a.dir)
 	if err != nil || format == journal.FormatVersion {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/payq/payq/internal/export"
+	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/operator"
 )
 
@@ -101,7 +102,7 @@ func (a *app) checkDestination(ctx context.Context, name string) error {
 	if name == "" || existing != nil && !existing.Mode().IsRegular() {
 		return usagef("%q is not a regular file: name one, or use - for standard output", name)
 	}
-	if format, _ := journalFormat(filepath.Dir(name)); format > 0 {
+	if format, _ := journal.StoredFormat(filepath.Dir(name)); format > 0 {
 		return usagef("%s is inside a journal's directory: write the export elsewhere", name)
 	}
 	if existing != nil && a.canAsk() { // typing export for import must not cost the backup

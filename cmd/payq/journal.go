@@ -2,14 +2,10 @@ package main
 
 import (
 	"context"
-	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"iter"
 	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -19,8 +15,6 @@ import (
 	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/internal/readonly"
 )
-
-const manifestName = "payq.manifest"
 
 // A journalQueue answers from a copy of a journal in memory, and calls payq.Open only for
 // its first change. Open writes, so looking, or declining a change, must not call it.
@@ -53,22 +47,10 @@ func describeFiles(dir string) string {
 	return text.String()
 }
 
-// journalFormat reads the version that every manifest has after its first eight bytes.
-// It returns 0 where there is no journal.
-func journalFormat(dir string) (int, error) {
-	manifest, err := os.ReadFile(filepath.Join(dir, manifestName))
-	if errors.Is(err, fs.ErrNotExist) {
-		return 0, nil
-	} else if err != nil || len(manifest) < 12 {
-		return 0, err
-	}
-	return int(binary.LittleEndian.Uint32(manifest[8:])), nil
-}
-
 // checkChangeable refuses a journal that its service could not open after a change: one in an
 // older format, which opening would upgrade, and one that checkOwner refuses.
 func checkChangeable(dir string) error {
-	format, err := journalFormat(dir)
+	format, err := journal.StoredFormat(dir)
 	if err != nil {
 		return err
 	}

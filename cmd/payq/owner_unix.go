@@ -7,12 +7,14 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+
+	"github.com/payq/payq/internal/journal"
 )
 
 // checkOwner keeps root from changing another user's journal. The files that a change
 // creates would be private to root, and the service could no longer start.
 func checkOwner(dir string) error {
-	info, err := os.Stat(filepath.Join(dir, manifestName))
+	info, err := os.Stat(filepath.Join(dir, journal.ManifestName))
 	if err != nil || os.Geteuid() != 0 {
 		return nil // the journal is new, or opening it reports what is wrong
 	}

@@ -18,6 +18,7 @@ import (
 
 	"github.com/payq/payq"
 	"github.com/payq/payq/admin"
+	"github.com/payq/payq/internal/journal"
 	"github.com/payq/payq/postgres"
 )
 
@@ -146,7 +147,7 @@ func (t *target) adviseOnJournal(err error) error {
 	case errors.Is(err, payq.ErrCorrupt):
 		return fmt.Errorf("%w: `payq salvage` can read what is left", err)
 	case errors.Is(err, fs.ErrNotExist):
-		return fmt.Errorf("%w in %s: give --dir the directory that holds %s", errNoJournal, t.dir, manifestName)
+		return fmt.Errorf("%w in %s: give --dir the directory that holds %s", errNoJournal, t.dir, journal.ManifestName)
 	}
 	return err
 }

@@ -160,7 +160,7 @@ func (d *directory) saveManifest(m *manifest) error {
 		return err
 	}
 	for delay := 10 * time.Millisecond; ; delay *= 2 {
-		err = d.fs.Rename(temp, d.join(manifestName))
+		err = d.fs.Rename(temp, d.join(ManifestName))
 		// After any other error the rename may have happened, as when NFS has lost the reply.
 		if !isRefusal(err) {
 			break
@@ -180,7 +180,7 @@ func (d *directory) saveManifest(m *manifest) error {
 }
 
 func (d *directory) loadManifest() (manifest, error) {
-	path := d.join(manifestName)
+	path := d.join(ManifestName)
 	file, err := d.fs.Open(path, false)
 	if err != nil {
 		return manifest{}, storageError(err)
@@ -201,7 +201,7 @@ func (d *directory) loadManifest() (manifest, error) {
 func (d *directory) checkUnused(names []string) error {
 	for _, name := range names {
 		if _, ours := parseName(name); ours {
-			return corruptError(d.join(manifestName), 0, errMissing)
+			return corruptError(d.join(ManifestName), 0, errMissing)
 		}
 	}
 	for _, name := range names {
@@ -261,5 +261,5 @@ func (d *directory) checkNoRecords(m *manifest, ref fileRef) error {
 	if err != nil {
 		return err
 	}
-	return r.replay(func(int, []byte) error { return errors.New("the file is newer than " + manifestName) })
+	return r.replay(func(int, []byte) error { return errors.New("the file is newer than " + ManifestName) })
 }

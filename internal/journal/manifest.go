@@ -4,10 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"os"
+	"path/filepath"
 )
 
+// ManifestName is the name of the file that every journal's directory has.
+const ManifestName = "payq.manifest"
+
 const (
-	manifestName     = "payq.manifest"
 	manifestTempName = "payq.manifest.tmp"
 	manifestMagic    = "payqJRNL"
 
@@ -74,6 +78,18 @@ func decodeManifest(path string, data []byte, newestVersion int) (manifest, erro
 	}
 	m.version = int(version)
 	return m, nil
+}
+
+// StoredFormat returns the format of the journal in dir, or 0 if there is none. It takes
+// no lock, and leaves it to Open or Read to find damage.
+func StoredFormat(dir string) (int, error) {
+	data, err := os.ReadFile(filepath.Join(dir, ManifestName))
+	if errors.Is(err, os.ErrNotExist) {
+		return 0, nil
+	} else if err != nil || len(data) < envelopeBytes {
+		return 0, err
+	}
+	return int(le.Uint32(data[len(manifestMagic):])), nil
 }
 
 func newerFormatError(path string, version, newest int) error {

@@ -62,7 +62,7 @@ func (l *Log) load(apply ApplyFunc) (clean bool, err error) {
 	if err != nil {
 		return false, storageError(err)
 	}
-	if !slices.Contains(names, manifestName) {
+	if !slices.Contains(names, ManifestName) {
 		if err := l.dir.checkUnused(names); err != nil {
 			return false, err
 		}

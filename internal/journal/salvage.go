@@ -42,7 +42,7 @@ func lockToRead(dir string) (d *directory, names []string, lock io.Closer, err e
 	}
 	if err == nil {
 		names, err = d.fs.List(dir)
-		if err == nil && !slices.Contains(names, manifestName) && len(journalFiles(names)) == 0 {
+		if err == nil && !slices.Contains(names, ManifestName) && len(journalFiles(names)) == 0 {
 			err = fs.ErrNotExist
 		}
 		if err == nil {
@@ -65,8 +65,8 @@ func journalFiles(names []string) (refs []fileRef) {
 
 // loadCurrentManifest also checks that the manifest is there, and is no old copy.
 func (d *directory) loadCurrentManifest(names []string) (manifest, error) {
-	if !slices.Contains(names, manifestName) {
-		return manifest{}, corruptError(d.join(manifestName), 0, errMissing)
+	if !slices.Contains(names, ManifestName) {
+		return manifest{}, corruptError(d.join(ManifestName), 0, errMissing)
 	}
 	m, err := d.loadManifest()
 	if err == nil {
@@ -125,7 +125,7 @@ func Salvage(ctx context.Context, dir string, to Salvager) (clean bool, err erro
 	}
 	if !trusted {
 		// Only the manifest can tell that the newest segment is there, and whole.
-		to.Lose(Loss{File: manifestName, Cause: errors.New("the list of files is missing or damaged, or doesn't match the files"), InLog: true})
+		to.Lose(Loss{File: ManifestName, Cause: errors.New("the list of files is missing or damaged, or doesn't match the files"), InLog: true})
 	}
 	return clean, ctx.Err()
 }
