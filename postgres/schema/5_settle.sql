@@ -208,10 +208,13 @@ CREATE PROCEDURE payq_ack_plain(_queue bigint, _id text, _seq bigint, _generatio
 DECLARE
     _live boolean;
 BEGIN
-    DELETE FROM payq_payments
-    WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND due_at > clock_timestamp()
-        AND grp = '' AND current_setting('payq.transactional', true) = 'on'
-    RETURNING due_at > clock_timestamp() INTO _live;
+    -- This isn't part of the WHERE, because in another transaction the DELETE itself could fail, and hide PQ002.
+    IF current_setting('payq.transactional', true) = 'on' THEN
+        DELETE FROM payq_payments
+        WHERE queue = _queue AND seq = _seq AND id = _id AND turn = _generation AND token = _token AND grp = ''
+            AND due_at > clock_timestamp()
+        RETURNING due_at > clock_timestamp() INTO _live;
+    END IF;
     IF _live IS NOT TRUE THEN
         -- This sorts out every other case. Its error undoes the DELETE of a lease that has just run out.
         PERFORM payq_ack_one(_queue, _id, _seq, _generation, _token, _retention_us, true, NULL);

@@ -327,6 +327,7 @@ func TestFunctionThatEndsItsTransactionHasItsPaymentRejected(t *testing.T) {
 			"COMMIT":                     {"COMMIT", nil, nil},
 			"ROLLBACK and BEGIN":         {"ROLLBACK; BEGIN", nil, nil},
 			"COMMIT AND CHAIN":           {"COMMIT AND CHAIN", nil, nil},
+			"COMMIT and BEGIN READ ONLY": {"COMMIT; BEGIN READ ONLY", nil, nil},
 			"COMMIT and fail":            {"COMMIT", nil, errDeclined},
 			"COMMIT, BEGIN and postpone": {"COMMIT; BEGIN", nil, worker.Postpone(0)},
 			"COMMIT and panic":           {"COMMIT", func(txn) error { panic("a bug") }, nil},
