@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"net"
 	"net/http"
@@ -92,9 +93,12 @@ func run(ctx context.Context, opts options) (err error) {
 
 // paymentsDir gives the payments' journal a directory of its own, because restoring a journal
 // replaces its whole directory. The first release of this program kept it in dir itself.
+// Any of that journal's files counts, so that Open reports the loss of another as damage.
 func paymentsDir(dir string) string {
-	if _, err := os.Stat(filepath.Join(dir, "payq.manifest")); err == nil {
-		return dir
+	for _, pattern := range []string{"payq.manifest", "payq-0*.log", "payq-0*.snapshot"} {
+		if found, _ := fs.Glob(os.DirFS(dir), pattern); len(found) > 0 { // it fails only for a bad pattern
+			return dir
+		}
 	}
 	return filepath.Join(dir, "payments")
 }
