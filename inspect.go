@@ -49,6 +49,7 @@ func (q *Queue) Wait(ctx context.Context, id string) (Status, error) {
 	}
 	at := e.slot
 	watch := s.watches.Join(at)
+	s.slab.markAwaited(at)
 	s.unlock()
 
 	select {

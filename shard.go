@@ -363,7 +363,8 @@ func (s *shard) countFinish(now instant) {
 func (s *shard) remove(e *entry, state State, outcome []byte, forgetAt instant) (newHead *member) {
 	s.leaveState(e)
 	s.ids.Finish(e.hash, uint32(e.slot), e.id, &idset.Finished{State: uint8(state), Fingerprint: e.fingerprint, ForgetAt: int64(forgetAt), Outcome: outcome})
-	if s.watches.Has(e.slot) {
+	// With 10,000 callers in Wait, searching their map for every payment would cost 6% of a cycle.
+	if s.watches.Len() > 0 && s.slab.unmarkAwaited(e.slot) && s.watches.Has(e.slot) {
 		s.tellFinished(e, state, outcome)
 	}
 	s.scheduleForgetting(forgetAt)

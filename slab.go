@@ -37,6 +37,9 @@ type pageHeader struct {
 	number uint32
 	index  int32  // in slab.open
 	annex  *annex // nil until an entry of the page needs it
+	// awaited has a bit for each entry that a call of Wait may be waiting for. A bit can
+	// outlive its waiter, so it only says when the shard's map of watches is worth a search.
+	awaited uint64
 }
 
 // An annex has room for the optional parts of each entry of a page, so that they need no
@@ -99,6 +102,21 @@ func (b *slab) find(s slot) *entry {
 	return b.at(s)
 }
 
+// bit returns the bit that stands for the slot in its page's header.
+func (s slot) bit() uint64 { return 1 << ((s - 1) & pageEntries) }
+
+func (b *slab) markAwaited(s slot) { b.pages[s>>pageBits].awaited |= s.bit() }
+
+// unmarkAwaited reports whether the slot was marked.
+func (b *slab) unmarkAwaited(s slot) bool {
+	p := b.pages[s>>pageBits]
+	if p.awaited&s.bit() == 0 {
+		return false
+	}
+	p.awaited &^= s.bit()
+	return true
+}
+
 // ID implements idset.Slots.
 func (b *slab) ID(s uint32) string { return b.at(slot(s)).id }
 
@@ -131,7 +149,7 @@ func (b *slab) changeCurrent() {
 
 // free zeroes an entry, and makes its slot available again.
 func (b *slab) free(e *entry) {
-	number, bit := uint32(e.slot>>pageBits), uint64(1)<<((e.slot-1)&pageEntries)
+	number, bit := uint32(e.slot>>pageBits), e.slot.bit()
 	*e = entry{}
 	b.used--
 	switch {
