@@ -216,6 +216,31 @@ func TestReceiptsWithAnyOtherGenerationOrPlaceAreStale(t *testing.T) {
 	}
 }
 
+func TestEachLeaseKeepsItsOwnerWhileOtherOwnersComeAndGo(t *testing.T) {
+	const steps = 2000
+	ctx, q, random := t.Context(), queueOf(t, steps), rand.New(rand.NewPCG(3, 4))
+	var held []Message
+	owners := map[string]string{}
+	for range steps {
+		if len(held) == 0 || len(held) < 4 && random.IntN(2) == 0 {
+			owner := []string{"", "a", "b"}[random.IntN(3)]
+			m, err := q.Receive(ctx, WithOwner(owner))
+			require.NoError(t, err)
+			held, owners[m.ID] = append(held, m), owner
+		} else if i := random.IntN(len(held)); random.IntN(4) == 0 {
+			require.NoError(t, q.ChangeVisibility(ctx, held[i].ID, held[i].Receipt, time.Hour))
+		} else {
+			require.NoError(t, q.Ack(ctx, held[i].ID, held[i].Receipt))
+			held = slices.Delete(held, i, i+1)
+		}
+		for _, m := range held {
+			status, err := q.Lookup(ctx, m.ID)
+			require.NoError(t, err)
+			require.Equal(t, owners[m.ID], status.Owner, m.ID)
+		}
+	}
+}
+
 func TestBatchTakesNoPaymentTwiceWhenItsLeasesEndMidway(t *testing.T) {
 	q := queueOf(t, maxPerLockHold+1)
 	dst := make([]Message, 10*maxPerLockHold)

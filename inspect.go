@@ -115,8 +115,8 @@ func (s *shard) status(e *entry, now instant) Status {
 	case e.state == StateInFlight, e.state == StateDelayed, e.state == StateBlocked && e.scheduled() && now < e.at:
 		status.VisibleAt = c.Time(e.at)
 	}
-	if e.state == StateInFlight && e.extras != nil {
-		status.Owner = e.extras.owner
+	if e.state == StateInFlight {
+		status.Owner = s.ownerOf(e)
 	}
 	return status
 }

@@ -96,6 +96,7 @@ type shard struct {
 	idleCount     uint64                         // how often the shard has run out of work
 	watches       waitlist.Watches[slot, Status] // the calls of Wait
 	forgetAt      instant                        // no later than the first time at which an id is forgotten
+	usualOwner    string                         // of every lease whose entry has no extras
 	// Each priority has its own heaps, so that after a mass expiry a receive can reach
 	// the most urgent payment without firing the timers of all the others.
 	leases   [priorityCount]timerHeap
