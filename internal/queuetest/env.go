@@ -29,7 +29,7 @@ type env struct {
 	*testing.T
 	suite
 	tick    time.Duration // the unit of every duration that a test waits for
-	horizon time.Time     // while before runs, the time until which its checks hold
+	horizon time.Time     // the time until which the checks hold; see before
 	tooSlow bool          // a check failed after its horizon, so the test must run again
 }
 
@@ -124,12 +124,17 @@ func (e *env) sleepUntil(i instant) {
 func (e *env) sleep(d time.Duration) { e.sleepUntil(after(d)) }
 
 // before runs checks that hold only until i. If one fails after i, the machine
-// was too slow to tell, and the test starts again with a longer tick. The checks
-// must start no goroutines.
+// was too slow to tell, and the test starts again with a longer tick. If they pass
+// but end after i, the same holds for every later check, because it may rely on
+// what they set up. The checks must start no goroutines.
 func (e *env) before(i instant, checks func()) {
 	e.Helper()
 	outer := e.horizon
-	defer func() { e.horizon = outer }()
+	defer func() {
+		if !e.pastHorizon() {
+			e.horizon = outer
+		}
+	}()
 	if outer.IsZero() || i.earliest.Before(outer) {
 		e.horizon = i.earliest
 	}
@@ -147,10 +152,15 @@ func (e *env) justBefore(i instant, checks func()) {
 	e.before(i, checks)
 }
 
+// pastHorizon reports whether the machine has been too slow for a failed check to mean anything.
+func (e *env) pastHorizon() bool {
+	return e.RealTime && !e.horizon.IsZero() && time.Until(e.horizon) < clockTolerance
+}
+
 // Errorf is where testify reports a failed check.
 func (e *env) Errorf(format string, args ...any) {
 	e.Helper()
-	if e.RealTime && !e.horizon.IsZero() && time.Until(e.horizon) < clockTolerance {
+	if e.pastHorizon() {
 		e.tooSlow = true
 		e.Skipf("too slow for a tick of %v", e.tick)
 	}
