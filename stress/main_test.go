@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -116,8 +117,14 @@ func TestResultsAndPausesHoldAcrossKills(t *testing.T) {
 	assert.Positive(t, min(n.Results, n.Waits, n.Pauses), "%+v", n)
 }
 
+// On a real clock, one pause of the process can use up the whole duration before any id is reused.
+// The fake clock moves only while the producers wait, which the small backlog makes them do.
 func TestATimedRunPasses(t *testing.T) {
-	assert.Positive(t, pass(t, "-duration", "500ms").Ops)
+	synctest.Test(t, func(t *testing.T) {
+		report := pass(t, "-duration", "500ms", "-backlog", "50")
+		assert.Positive(t, report.Ops)
+		assert.Positive(t, report.Counts.Reused)
+	})
 }
 
 func TestABadFlagExitsWithItsCause(t *testing.T) {
