@@ -89,6 +89,7 @@ func TestOneOutageIsOneReason(t *testing.T) {
 		}
 		reasons, err := d.op.Reasons(d.Context())
 		require.NoError(d, err)
+		assert.Len(d, reasons.Reasons, len(outages))
 		for _, r := range reasons.Reasons {
 			assert.Contains(d, outages, r.Pattern, r.Example)
 			assert.Equal(d, 100, r.Count, r.Pattern)
