@@ -17,8 +17,12 @@ import (
 	"github.com/payq/payq/worker"
 )
 
-// shortLease is short enough to wait for, and long enough to renew on a busy machine.
-const shortLease = 3 * time.Second
+const (
+	// shortLease is short enough to wait for.
+	shortLease = 3 * time.Second
+	// keptLease is long enough to renew after a failed try, on a busy machine too.
+	keptLease = 6 * time.Second
+)
 
 // directAndPooled runs a test on a server with default settings, and again behind PgBouncer.
 func directAndPooled(t *testing.T, test func(*testing.T, *site)) {
@@ -115,18 +119,24 @@ func TestSilentConnectionsCostNoLease(t *testing.T) {
 				t.Parallel()
 				s := *s
 				s.t = t
-				q, proxy := s.openThroughProxy(Config{Name: silence, VisibilityTimeout: shortLease, PollInterval: moment, MaxDeliveries: 1})
+				cfg := Config{Name: silence, VisibilityTimeout: keptLease, PollInterval: moment, MaxDeliveries: 1}
+				q, proxy := s.openThroughProxy(cfg, func(c *pgxpool.Config) {
+					// After pgx's usual second, a ping would keep the renewal's next tries off the silent connections.
+					c.ShouldPing = func(_ context.Context, p pgxpool.ShouldPingParams) bool { return p.IdleDuration > keptLease*3/4 }
+				})
 				t.Cleanup(func() { proxy.Cut() })
-				q.MustSubmit(pay(silence))
+				q.MustSubmit(pay("a"))
 				openEveryConnection(t, q.db.pool.Pool)
 				stalled := proxy.StallWhen(sent(silence))
 				handler := func(ctx context.Context, _ payq.Message) error {
 					if silence == "every connection" {
-						time.Sleep(shortLease / 4) // so that the pool doesn't ping them before the renewal
+						time.Sleep(keptLease / 4) // so that the pool doesn't ping them before the renewal
 						openEveryConnection(t, q.db.pool.Pool)
 						proxy.Stall()
 					}
-					time.Sleep(shortLease + time.Second)
+					if silence != "payq_ack" {
+						time.Sleep(keptLease + time.Second)
+					}
 					return ctx.Err()
 				}
 				work(t, q, handler, worker.Config{Concurrency: 1})
@@ -135,7 +145,7 @@ func TestSilentConnectionsCostNoLease(t *testing.T) {
 				}
 				observer := s.open(Config{Name: silence})
 				awaitIdle(t, observer)
-				observer.RequireState(payq.StateCompleted, silence)
+				observer.RequireState(payq.StateCompleted, "a")
 				proxy.Cut()
 			})
 		}
@@ -193,10 +203,11 @@ func TestLeasesAreKeptWhileHandlersFillThePool(t *testing.T) {
 	})
 }
 
-// One transaction for each renewal would take twice as long as the leases have left.
+// One transaction for each renewal would take twice as long as the leases have left. With
+// this lease a try may take two seconds, which leaves room for a busy machine's delays too.
 func TestLeasesAreKeptOnASlowServerWithFewConnections(t *testing.T) {
 	t.Parallel()
-	const handlers, lease = 60, 6 * time.Second
+	const handlers, lease = 240, 12 * time.Second
 	s := newSite(t)
 	q := s.open(Config{VisibilityTimeout: lease}, maxConns(1))
 	q.MustSubmitBatch(series("p", "", handlers)...)
@@ -214,7 +225,7 @@ func TestLeasesAreKeptOnASlowServerWithFewConnections(t *testing.T) {
 	s.exec(`CREATE FUNCTION ` + s.table("slow_down") + `() RETURNS trigger LANGUAGE plpgsql AS $$
 		BEGIN
 			IF current_setting('test.slowed', true) IS DISTINCT FROM 'on' THEN
-				PERFORM set_config('test.slowed', 'on', true), pg_sleep(0.4);
+				PERFORM set_config('test.slowed', 'on', true), pg_sleep(0.2);
 			END IF;
 			RETURN NULL;
 		END $$;

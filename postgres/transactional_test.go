@@ -57,22 +57,31 @@ func (s *site) requireBookedInOrder(n int) {
 func TestWorkerSettlesByWhatItsHandlerReturns(t *testing.T) {
 	t.Parallel()
 	q := newSite(t).open(Config{MaxDeliveries: 2})
-	q.MustSubmitBatch(pay("fine"), pay("slow"), pay("failing"), pay("hopeless"))
-	work(t, q, func(ctx context.Context, m payq.Message) error {
+	q.MustSubmitBatch(pay("fine"), pay("failing"), pay("hopeless"))
+	work(t, q, func(_ context.Context, m payq.Message) error {
 		switch m.ID {
-		case "slow":
-			time.Sleep(3 * time.Second)
-			return ctx.Err()
 		case "failing":
 			return errors.New("timeout")
 		case "hopeless":
 			return worker.Permanent(errors.New("stolen card"))
 		}
 		return nil
-	}, worker.Config{Visibility: 2 * time.Second})
+	}, worker.Config{}) // with a short lease, a slow answer would be tried again and count as a stale receipt
 	awaitIdle(t, q)
-	want := payq.Stats{Dead: 2, Remembered: 2, Submitted: 4, Delivered: 5, Acked: 2, Nacked: 2, DeadLettered: 2}
+	want := payq.Stats{Dead: 2, Remembered: 1, Submitted: 3, Delivered: 4, Acked: 1, Nacked: 2, DeadLettered: 2}
 	eventually(t, func() bool { return q.MustStats() == want }) // a call is counted just after its commit
+}
+
+func TestWorkerRenewsTheLeaseOfASlowHandler(t *testing.T) {
+	t.Parallel()
+	q := newSite(t).open(Config{MaxDeliveries: 1})
+	q.MustSubmit(pay("slow"))
+	work(t, q, func(ctx context.Context, _ payq.Message) error {
+		time.Sleep(keptLease + time.Second)
+		return ctx.Err()
+	}, worker.Config{Visibility: keptLease})
+	awaitIdle(t, q)
+	q.RequireState(payq.StateCompleted, "slow")
 }
 
 func TestHandlerCannotCommitWithoutTheAck(t *testing.T) {
