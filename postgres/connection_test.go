@@ -59,9 +59,11 @@ func TestListenerGivesItsConnectionUpWhenTheServerIsFull(t *testing.T) {
 	q := s.open(Config{}, app, maxConns(1))
 	receive := expect(t, q, "a")
 	s.listener(q, 0)
-	q.db.pool.Reset()
 	another := newPool(t, s.url, app)
-	eventually(t, func() bool { return another.Ping(t.Context()) == nil }) // it takes the pool's place
+	eventually(t, func() bool { // it takes the pool's place, unless a background call of q's gets there first
+		q.db.pool.Reset()
+		return another.Ping(t.Context()) == nil
+	})
 
 	eventually(t, func() bool { return errorOf(q.Stats(t.Context())) == nil })
 	require.Zero(t, s.count(countListeners))

@@ -21,8 +21,8 @@ import (
 // makes a dead letter of a healthy payment unless it is undone.
 
 // stallAnswerWith stalls the connection on which the server sends text.
-func stallAnswerWith(proxy *pgtest.Proxy, text string) {
-	proxy.StallWhen(func(m pgtest.Message) bool {
+func stallAnswerWith(proxy *pgtest.Proxy, text string) (stalled <-chan struct{}) {
+	return proxy.StallWhen(func(m pgtest.Message) bool {
 		return m.Direction == pgtest.ToClient && bytes.Contains(m.Data, []byte(text))
 	})
 }
@@ -106,9 +106,10 @@ func TestLeasesWhoseAnswerMeetsTheStatementTimeoutComeBackUncounted(t *testing.T
 	large := largePayments()
 	s.open(Config{}).MustSubmitBatch(large...)
 	q, proxy := s.openThroughProxy(Config{MaxDeliveries: 1}, setting("statement_timeout", "1s"))
-	stallAnswerWith(proxy, large[0].ID)
+	stalled := stallAnswerWith(proxy, large[0].ID)
 	receive := start(t, func() error { return errorOf(q.ReceiveBatch(t.Context(), make([]payq.Message, len(large)))) })
 	s.awaitPayments(len(large), "token IS NOT NULL")
+	await(t, stalled) // the timeout has begun by now
 	receive.RequireWaiting(time.Second + moment)
 	proxy.StallWhen(nil)
 	proxy.Resume()

@@ -135,6 +135,8 @@ func TestCutConnectionLeavesAnOutcomeThatIsSafeToRetry(t *testing.T) {
 	// The server has the whole ack, and goes on with it once the lock is free.
 	holder := s.submitUncommitted(pgx.ReadCommitted, other, inGroup("g", "g2"))
 	acking := start(t, func() error { return q.Ack(ctx, m.ID, m.Receipt) })
+	// Its first try, in a shared transaction, gives up on the lock. The second holds a place at the gate.
+	eventually(t, func() bool { return len(q.db.pool.gate.waiters) == 1 })
 	s.awaitBlocked(1)
 	proxy.Stall()
 	require.NoError(t, holder.Commit(ctx))
