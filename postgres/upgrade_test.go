@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -37,7 +38,8 @@ func buildReleasedProgram(t *testing.T, name string) string {
 
 func TestReleasedWorkersKeepWorkingDuringAndAfterTheUpgrade(t *testing.T) {
 	t.Parallel()
-	s := emptySite(t, pgtest.New(t, pgtest.Settings{"track_functions": "pl"}).URL(), "payq")
+	server := pgtest.New(t, nil)
+	s := emptySite(t, server.URL(), "payq")
 	s.exec("CREATE TABLE ledger (n serial, id text, grp text)")
 	released := exec.CommandContext(t.Context(), buildReleasedProgram(t, "released"), s.url, strconv.Itoa(*upgradeBacklog))
 	released.Stderr = t.Output()
@@ -76,16 +78,18 @@ func TestReleasedWorkersKeepWorkingDuringAndAfterTheUpgrade(t *testing.T) {
 	require.NoError(t, errorOf(fmt.Fprintln(input)))
 	require.NoError(t, errorOf(fmt.Fscanln(output, &stall)))
 	t.Logf("with %d payments, the migration took %v, and the workers' longest stall was %v", *upgradeBacklog, took, stall)
+	// The server's statistics won't do for this count: an idle session reports its calls up to 10 s late.
+	require.NoError(t, server.Set(pgtest.Settings{"log_statement": "all"}))
+	receives := func() int { return strings.Count(server.Log(), ".payq_take(") }
+	eventually(t, func() bool { return receives() > 20 })
 	require.NoError(t, q.Pause(t.Context(), long))
 	eventually(t, func() bool { return q.MustStats().InFlight == 0 })
-	const receives = "SELECT coalesce(sum(calls), 0) FROM pg_stat_user_functions WHERE funcname = 'payq_take'"
-	time.Sleep(2 * time.Second) // for the server's statistics to catch up
-	receivesAtPause := s.count(receives)
-	require.Positive(t, receivesAtPause)
-	bookedAtPause := s.count("SELECT count(*) FROM ledger")
+	time.Sleep(2 * time.Second) // for the receives that began before the pause
+	receivesAtPause, bookedAtPause := receives(), s.count("SELECT count(*) FROM ledger")
 	time.Sleep(2 * time.Second)
 	require.Equal(t, bookedAtPause, s.count("SELECT count(*) FROM ledger"), "released workers ignore a pause")
-	require.Less(t, s.count(receives)-receivesAtPause, 20, "released workers spin during a pause")
+	require.Less(t, receives()-receivesAtPause, 20, "released workers spin during a pause")
+	require.NoError(t, server.Set(pgtest.Settings{"log_statement": "none"}))
 	// A queue in memory takes its generations from the clock, so this raises the schema's above 2⁶⁰.
 	q.MustImport(drive(t)(payq.New(payq.Config{})).MustExport())
 	require.Greater(t, s.count("SELECT last_value FROM payq.payq_seq"), 1<<60)
