@@ -44,10 +44,7 @@ func TestRollbackPastTheDeadlineWakesAReceiverThatDidNotSpin(t *testing.T) {
 	outlast()
 
 	receive := expect(t, other, "a")
-	calls, began := other.db.pool.Stat().AcquireCount(), time.Now()
-	time.Sleep(time.Second)
-	perSecond := float64(other.db.pool.Stat().AcquireCount()-calls) / time.Since(began).Seconds()
-	require.Less(t, perSecond, 200.0)
+	require.Less(t, callsPerSecond(other), 200.0)
 	require.NoError(t, tx.Rollback(t.Context()))
 	require.NoError(t, receive.Result())
 }
