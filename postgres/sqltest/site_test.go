@@ -29,7 +29,8 @@ import (
 
 const (
 	long       = time.Hour              // a lease or a poll interval that outlasts any test
-	shortLease = 3 * time.Second        // short enough to wait for, and long enough to renew on a busy machine
+	shortLease = 3 * time.Second        // a lease that a test waits out
+	keptLease  = 6 * time.Second        // a lease that must be renewed in time, on a busy machine too
 	moment     = 200 * time.Millisecond // how long a test waits to see that something doesn't happen
 	patience   = time.Minute            // bounds the wait for what should happen
 

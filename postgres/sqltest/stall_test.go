@@ -45,6 +45,19 @@ func awaitStall(t *testing.T, stalled <-chan struct{}) {
 	}).Result())
 }
 
+// handleWithin calls h with a timeout. It calls again if h postpones the payment, as a
+// transactional handler does when a busy machine takes half of that time to begin.
+func handleWithin(ctx context.Context, timeout time.Duration, h worker.Handler, m payq.Message) error {
+	for began := time.Now(); ; {
+		bounded, cancel := context.WithTimeout(ctx, timeout)
+		err := h(bounded, m)
+		cancel()
+		if action, _ := worker.ActionOf(err); action != worker.ActionPostpone || ctx.Err() != nil || time.Since(began) > patience {
+			return err
+		}
+	}
+}
+
 func TestSuccessorTakesOverFromAWorkerThatIsCutOff(t *testing.T) {
 	t.Parallel()
 	inParallel(t, map[string]func() matcher{
@@ -61,9 +74,7 @@ func TestSuccessorTakesOverFromAWorkerThatIsCutOff(t *testing.T) {
 			q.MustSubmit(inGroup("g", "g1"))
 			m := frozen.Take("g1")
 			stalled := proxy.StallWhen(cut())
-			ctx, cancel := context.WithTimeout(t.Context(), shortLease)
-			defer cancel()
-			start(t, func() error { return frozen.transactional(s.book)(ctx, m) })
+			start(t, func() error { return handleWithin(t.Context(), shortLease, frozen.transactional(s.book), m) })
 			awaitStall(t, stalled)
 			proxy.Isolate()
 
@@ -83,21 +94,19 @@ func TestServerAloneEndsAnIdleTransactionAfterTheTimeout(t *testing.T) {
 		require.NoError(t, postgres.Migrate(t.Context(), pool, s.schema))
 		q := s.openOn(pool, postgres.Config{})
 		m := q.SubmitAndTake(pay("a"))
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-		defer cancel()
-		err := q.transactional(func(_ context.Context, tx txn, _ payq.Message) error {
+		err := handleWithin(t.Context(), time.Second, q.transactional(func(_ context.Context, tx txn, _ payq.Message) error {
 			pid, err := tx.show(t.Context(), "SELECT pg_backend_pid()::text")
 			require.NoError(t, errors.Join(err, q.Close()))
 			eventually(t, func() bool { return s.count("SELECT count(*) FROM pg_stat_activity WHERE pid::text = $1", pid) == 0 })
 			return nil
-		})(ctx, m)
+		}), m)
 		require.ErrorIs(t, err, payq.ErrClosed)
 	})
 }
 
 func TestSilentConnectionAtTheBeginningCostsNoLease(t *testing.T) {
 	directAndPooled(t, func(t *testing.T, s *site) {
-		q, proxy := s.openThroughProxy(postgres.Config{VisibilityTimeout: shortLease, PollInterval: moment, MaxDeliveries: 1})
+		q, proxy := s.openThroughProxy(postgres.Config{VisibilityTimeout: keptLease, PollInterval: moment, MaxDeliveries: 1})
 		defer proxy.Cut()
 		q.MustSubmit(pay("a"))
 		stalled := proxy.StallWhen(containing(pgtest.ToServer, "payq.transactional"))
@@ -112,7 +121,7 @@ func TestSilentConnectionAtTheBeginningCostsNoLease(t *testing.T) {
 
 func TestAckThatWaitsForSeveralLeasesStillCompletes(t *testing.T) {
 	directAndPooled(t, func(t *testing.T, s *site) {
-		q, runs := s.open(postgres.Config{VisibilityTimeout: shortLease, PollInterval: moment, MaxDeliveries: 1}), new(atomic.Int32)
+		q, runs := s.open(postgres.Config{VisibilityTimeout: keptLease, PollInterval: moment, MaxDeliveries: 1}), new(atomic.Int32)
 		q.MustSubmit(inGroup("g", "g1"), inGroup("h", "h1"))
 		tx := q.submitUncommitted(sql.LevelReadCommitted, inGroup("g", "g2"), inGroup("h", "h2"))
 		transactional := q.transactional(s.book)
@@ -123,7 +132,7 @@ func TestAckThatWaitsForSeveralLeasesStillCompletes(t *testing.T) {
 			}
 			return nil
 		}, worker.Config{})
-		time.Sleep(5 * shortLease / 2)
+		time.Sleep(2*keptLease + time.Second)
 		q.RequireState(payq.StateInFlight, "g1", "h1")
 		require.NoError(t, tx.commit())
 		q.awaitIdle()

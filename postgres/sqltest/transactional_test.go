@@ -246,9 +246,9 @@ func TestHandlersLeaveAConnectionForRenewals(t *testing.T) {
 				inside.Add(1)
 				<-finish
 				return s.book(ctx, tx, m)
-			}), worker.Config{Concurrency: 4, Visibility: 2 * shortLease})
+			}), worker.Config{Concurrency: 4, Visibility: keptLease})
 		}
-		time.Sleep(2*shortLease + time.Second)
+		time.Sleep(keptLease + time.Second)
 		assert.EqualValues(t, 2, inside.Load())
 		assert.NoError(t, start(t, func() error { return pool.Ping(t.Context()) }).Result(), "the pool has no free connection")
 		close(finish)
