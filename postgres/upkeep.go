@@ -14,7 +14,7 @@ const (
 	scanStartCheckInterval = 5 * time.Second
 	// tidyInterval is how often forgotten ids are removed. No answer waits for that.
 	tidyInterval = 5 * time.Second
-	// maxTidyRows keeps each statement far inside a statement_timeout.
+	// maxTidyRows keeps each transaction that removes ids short.
 	maxTidyRows = 5000
 )
 

@@ -48,7 +48,23 @@ func TestExpiryIsCountedOnceAmongHandles(t *testing.T) {
 	require.EqualValues(t, n, a.MustStats().Expired+b.MustStats().Expired)
 }
 
-func TestMillionIDsAreForgottenUnderAStatementTimeout(t *testing.T) {
+// The server runs this function during a commit, where statement_timeout doesn't apply,
+// so only its limit keeps the transaction short.
+func TestOneCallForgetsNoMoreIDsThanItsLimit(t *testing.T) {
+	t.Parallel()
+	s, q := newQueue(t)
+	require.NoError(t, q.Close()) // or it would remove them itself
+	s.exec("INSERT INTO "+s.table("payq_ids")+` (queue, id, seq, fingerprint, forget_at)
+		SELECT $1, n::text, -n, 0, now() - n * interval '1 s' FROM generate_series(1, 25) n`, q.number)
+	for _, left := range []int{15, 5, 0} {
+		var more bool
+		require.NoError(t, s.admin.QueryRow(t.Context(), "SELECT "+s.table("payq_tidy")+"($1, 10)", q.number).Scan(&more))
+		require.Equal(t, left, s.rows("payq_ids"))
+		require.Equal(t, left > 0, more)
+	}
+}
+
+func TestMillionIDsAreForgottenInTheBackground(t *testing.T) {
 	t.Parallel()
 	s, q := newQueue(t, setting("statement_timeout", "1s"))
 	number := q.number
