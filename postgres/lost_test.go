@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgproto3"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -73,13 +74,10 @@ func TestLeaseThatCommitsAfterItsConnectionIsCutComesBackUncounted(t *testing.T)
 	q, proxy := s.openThroughProxy(Config{MaxDeliveries: 1})
 	q.MustSubmitBatch(pay("a"), pay("b"))
 	m := q.Take("a")
-	// The trigger stands for a slow fsync, which pgx's cancel request doesn't interrupt either.
+	// The trigger stands for a slow fsync.
 	s.exec(strings.ReplaceAll(`CREATE TABLE @.disk ();
 		CREATE FUNCTION @.await_disk() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS $$
 		BEGIN
-			LOCK TABLE @.disk;
-			RETURN NULL;
-		EXCEPTION WHEN query_canceled THEN
 			LOCK TABLE @.disk;
 			RETURN NULL;
 		END $$;
@@ -91,6 +89,14 @@ func TestLeaseThatCommitsAfterItsConnectionIsCutComesBackUncounted(t *testing.T)
 		return errorOf(workerhook.AckReceiveFor(q.Queue, nil)(t.Context(), t.Context(), &m, nil))
 	})
 	s.awaitBlocked(1)
+	// pgx's cancel request can't interrupt an fsync, so it must not reach the trigger. The trigger
+	// can't simply catch it, because the server may signal one request twice.
+	pid := s.count("SELECT pid FROM pg_locks WHERE relation = $1::regclass AND NOT granted", s.table("disk"))
+	proxy.StallWhen(func(m pgtest.Message) bool {
+		var cancel pgproto3.CancelRequest
+		return m.Type == 0 && cancel.Decode(m.Data[4:]) == nil && int(cancel.ProcessID) == pid
+	})
+	defer proxy.Resume()
 	proxy.Cut()
 	require.ErrorIs(t, ack.Result(), payq.ErrUnavailable)
 	s.awaitBlocked(2) // the undo, too
