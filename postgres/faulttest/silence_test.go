@@ -151,7 +151,8 @@ func (s *scene) requireEachEndedOnce(c call, result error) {
 
 // Here only one connection falls silent, so the worker can and must keep its lease.
 func TestWorkerKeepsItsLeaseWhenARenewalOrAnAckFallsSilent(t *testing.T) {
-	const lease, messages = 6 * time.Second, 8
+	// The lease ends before the queue gives a silent call up by itself, so only a retry can save it.
+	const lease, messages = 9 * time.Second, 8
 	at := newSite(t, pgtest.New(t, nil).URL())
 	var all sync.WaitGroup
 	for silenced, handling := range map[string]time.Duration{"renewal": lease + time.Second, "ack": 0} {
@@ -174,7 +175,8 @@ func TestWorkerKeepsItsLeaseWhenARenewalOrAnAckFallsSilent(t *testing.T) {
 					})
 				})
 			}
+			// Each retry needs a new session, and a slow machine can't start many of them within a lease.
+			all.Wait()
 		}
 	}
-	all.Wait()
 }
