@@ -124,7 +124,7 @@ func (e *env) messages() int {
 func (e *env) takeTurns(n int) {
 	e.Helper()
 	for i := range n {
-		e.release(e.acquire(e.handle(i), longTTL))
+		e.release(e.acquire(uninterrupted{e.handle(i), e.ctx}, longTTL))
 	}
 }
 

@@ -53,9 +53,9 @@ func waiterWhoseRequestWasUsedLeavesNothing(e *env) {
 	}
 }
 
-// uninterrupted lets a waiter's context end its wait but no call that changes the
-// queue. A database call that is cut off has an unknown outcome, after which a
-// spare request is allowed, and a lease that nobody got holds the lock for its ttl.
+// uninterrupted keeps a caller's context and the lock's own timeouts from cutting off a call
+// that adds or removes a message. Such a call has an unknown outcome, after which a spare
+// request is allowed, so a test that counts messages would fail on a slow machine.
 type uninterrupted struct {
 	backend.Queue
 	patience context.Context
@@ -65,9 +65,21 @@ func (u uninterrupted) Submit(_ context.Context, p payq.Payment) error {
 	return u.Queue.Submit(u.patience, p)
 }
 
-func (u uninterrupted) Receive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error) {
+func (u uninterrupted) Ack(_ context.Context, id string, r payq.Receipt) error {
+	return u.Queue.Ack(u.patience, id, r)
+}
+
+func (u uninterrupted) Cancel(_ context.Context, id string) (payq.Status, error) {
+	return u.Queue.Cancel(u.patience, id)
+}
+
+// polling lets a waiter's context end its wait only between two tries to receive.
+// Otherwise a lease that nobody got could hold the lock for its ttl.
+type polling struct{ uninterrupted }
+
+func (p polling) Receive(ctx context.Context, opts ...payq.ReceiveOption) (payq.Message, error) {
 	for {
-		m, err := u.TryReceive(u.patience, opts...)
+		m, err := p.TryReceive(p.patience, opts...)
 		if !errors.Is(err, payq.ErrEmpty) {
 			return m, err
 		}
@@ -85,10 +97,10 @@ func impatientCrowdStrandsNobody(e *env) {
 	var gaveUp atomic.Int32
 	var wg sync.WaitGroup
 	for i := range patient {
-		wg.Go(func() { s.contend(e, e.handle(i), turns) })
+		wg.Go(func() { s.contend(e, uninterrupted{e.handle(i), e.ctx}, turns) })
 	}
 	for i := range impatient {
-		q, random := uninterrupted{e.handle(i), e.ctx}, rand.New(rand.NewPCG(1, uint64(i)))
+		q, random := polling{uninterrupted{e.handle(i), e.ctx}}, rand.New(rand.NewPCG(1, uint64(i)))
 		wg.Go(func() {
 			for range turns {
 				ctx, cancel := context.WithTimeout(e.ctx, time.Duration(1+random.IntN(8))*time.Millisecond)
@@ -114,7 +126,7 @@ func impatientCrowdStrandsNobody(e *env) {
 // returns once that request is in the queue. A dead waiter doesn't get to withdraw
 // the request either. giveUp ends the waiter's context, and returns Acquire's error.
 func (e *env) stall(dead bool) (giveUp func() error) {
-	q, waiting := queuetest.NewFaulty(e.a), make(chan struct{})
+	q, waiting := queuetest.NewFaulty(uninterrupted{e.a, e.ctx}), make(chan struct{})
 	q.Inject("Receive", func(ctx context.Context, call func() error) error {
 		close(waiting)
 		return queuetest.Hang(ctx, call)
