@@ -94,7 +94,7 @@ func TestLeaseThatCommitsAfterItsConnectionIsCutComesBackUncounted(t *testing.T)
 	pid := s.count("SELECT pid FROM pg_locks WHERE relation = $1::regclass AND NOT granted", s.table("disk"))
 	proxy.StallWhen(func(m pgtest.Message) bool {
 		var cancel pgproto3.CancelRequest
-		return m.Type == 0 && cancel.Decode(m.Data[4:]) == nil && int(cancel.ProcessID) == pid
+		return m.Type == 0 && len(m.Data) > 4 && cancel.Decode(m.Data[4:]) == nil && int(cancel.ProcessID) == pid
 	})
 	defer proxy.Resume()
 	proxy.Cut()
