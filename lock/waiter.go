@@ -96,7 +96,15 @@ func (w *waiter) receiveHead(ctx context.Context, ttl time.Duration) (head payq.
 func (w *waiter) discard(ctx context.Context, m payq.Message) error {
 	ctx, cancel := cleanupContext(ctx)
 	defer cancel()
-	return heartbeat.Persist(ctx, cleanupTimeout, func(ctx context.Context) error { return w.queue.Ack(ctx, m.ID, m.Receipt) })
+	tries := 0
+	err := heartbeat.Persist(ctx, cleanupTimeout, func(ctx context.Context) error {
+		tries++
+		return w.queue.Ack(ctx, m.ID, m.Receipt)
+	})
+	if tries > 1 && errors.Is(err, payq.ErrStaleReceipt) && time.Until(m.Deadline) > 0 {
+		return nil // the lease hasn't run out, so an earlier try ended it
+	}
+	return err
 }
 
 // withdraw takes back the waiter's request, and hands on the withdrawals that it
